@@ -1,0 +1,25 @@
+# ARGS goes to the target's program: make demo ARGS="--mesh dp=2,tp=2"
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: test lint demo bench
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest -q $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+demo: $(INSTALLED)
+	$(BIN)/python examples/finetune.py $(ARGS)
+
+bench: $(INSTALLED)
+	$(BIN)/shardwise run -n 2 benchmarks/llama_step.py $(ARGS)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable ".[hf,dev]"
+	touch $@
