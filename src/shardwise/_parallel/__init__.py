@@ -1,0 +1,1 @@
+"""Ways to spread a model and its training over a mesh."""

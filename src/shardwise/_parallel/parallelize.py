@@ -1,0 +1,117 @@
+"""Apply a plan to a model."""
+
+import gc
+import hashlib
+import itertools
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from shardwise._comm import collectives, world
+from shardwise._comm.mesh import ProcessMesh, grid_of
+from shardwise._parallel.hooks import ReshardInputs, ReshardOutputs
+from shardwise._parallel.plan import Plan, ResolvedPlan, Specs, named_tensors, resolve
+from shardwise._tensor.create import shard_tensor
+from shardwise._tensor.dist_tensor import DistTensor
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def parallelize(model: _Model, mesh: ProcessMesh, plan: Plan) -> _Model:
+    """Cut `model` in place as `plan` says, move all of it to this rank's device, and return it.
+
+    A plan maps name patterns to layouts, as in `{"layers.*.up": {"column": "tp"}, "head.weight": ["tp", None]}`;
+    see docs/plans.md. Tensors that it does not name stay plain. Each parameter stays the same object, so
+    ties and optimizers are kept.
+
+    Call it on every rank of the mesh: it broadcasts the first rank's parameters and buffers. A model on
+    `meta` stays there, and needs no communication. A bad plan raises ValueError before anything changes.
+    """
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"parallelize takes a torch.nn.Module, not a {type(model).__name__}; use shard_tensor instead")
+    resolved = resolve(plan, model, grid_of(mesh))
+    tensors = {name: tensor for name, tensor in named_tensors(model).items() if not isinstance(tensor, DistTensor)}
+    for tensor in named_tensors(model).values():
+        if cut := resolved.cuts.get(id(tensor)):
+            _check_convertible(tensor, cut.name)
+
+    on_meta = {tensor.is_meta for tensor in model.parameters()} or {tensor.is_meta for tensor in model.buffers()}
+    ranks = (world.rank(),) if on_meta == {True} or mesh.coordinate is None else mesh.ranks
+    _check_ranks_agree(tensors, resolved, ranks)
+
+    for tensor in tensors.values():
+        _take_first_ranks_values(tensor, ranks)
+        if cut := resolved.cuts.get(id(tensor)):
+            _convert(tensor, mesh, cut.specs)
+    for module in model.modules():
+        if moves := resolved.moves.get(id(module)):
+            if moves.inputs:
+                module.register_forward_pre_hook(ReshardInputs(moves.name, mesh, moves.inputs), with_kwargs=True)
+            if moves.outputs:
+                module.register_forward_hook(ReshardOutputs(moves.name, mesh, moves.outputs))
+    return model
+
+
+def _check_convertible(tensor: Tensor, name: str) -> None:
+    if isinstance(tensor, DistTensor):
+        raise ValueError(f"{name} is already a DistTensor; put all of a tensor's cuts into one plan")
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or not tensor.is_leaf:
+        raise ValueError(f"{name} ({type(tensor).__name__}) is not an ordinary dense leaf; leave it out of the plan")
+    if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+        raise ValueError(f"{name} has gradient hooks, which would be lost; register them after parallelize")
+    if not _can_swap(tensor):
+        # Garbage may hold it, and whether it has been collected yet differs between ranks.
+        gc.collect()
+        if not _can_swap(tensor):
+            raise ValueError(
+                f"{name} cannot be converted in place, because a view, an autograd graph or a weak reference holds "
+                "it; delete earlier outputs and views, or leave it out of the plan and assign shard_tensor(...) to it"
+            )
+
+
+def _can_swap(tensor: Tensor) -> bool:
+    try:
+        torch.utils.swap_tensors(tensor, tensor)
+    except RuntimeError:
+        return False
+    return True
+
+
+def _check_ranks_agree(tensors: dict[str, Tensor], resolved: ResolvedPlan, ranks: collectives.Ranks) -> None:
+    """Broadcasts between different models would hang, or fill one weight with another."""
+    lines = []
+    for name, tensor in tensors.items():
+        cut = resolved.cuts.get(id(tensor))
+        notes = [f"cut as {cut.specs}"] if cut else []
+        notes += ["on meta"] * tensor.is_meta + ["with a gradient"] * (_gradient(tensor) is not None)
+        lines.append(" ".join([name, str(list(tensor.shape)), str(tensor.dtype), *notes]))
+    if len(set(collectives.gather_objects(hashlib.sha256(repr(lines).encode()).digest(), ranks))) == 1:
+        return
+    for first, *others in itertools.zip_longest(*collectives.gather_objects(lines, ranks), fillvalue="nothing more"):
+        for rank, other in zip(ranks[1:], others):
+            if other != first:
+                raise ValueError(
+                    f"where rank {ranks[0]} has {first}, rank {rank} has {other}; "
+                    "give parallelize the same model and plan on every rank"
+                )
+
+
+def _gradient(tensor: Tensor) -> Tensor | None:
+    return tensor.grad if tensor.is_leaf else None
+
+
+def _take_first_ranks_values(tensor: Tensor, ranks: collectives.Ranks) -> None:
+    for held in (tensor, _gradient(tensor)):
+        if held is not None and not held.is_meta:
+            # An expanded tensor has no room for different values.
+            held.data = held.detach().to(world.device(), copy=0 in held.stride())
+            collectives.broadcast(held, ranks)
+
+
+def _convert(tensor: Tensor, mesh: ProcessMesh, specs: Specs) -> None:
+    converted = shard_tensor(tensor, mesh, specs)
+    if tensor.grad is not None:
+        converted.grad = shard_tensor(tensor.grad, mesh, specs)
+    # Afterwards `converted` is the whole weight's last holder, so returning frees it.
+    torch.utils.swap_tensors(tensor, converted)

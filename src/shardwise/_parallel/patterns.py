@@ -1,0 +1,24 @@
+"""Patterns over dotted names: `*` stands for one component or part of one, `**` for any number of components."""
+
+import difflib
+import re
+from collections.abc import Collection, Iterable
+
+
+def matching(pattern: str, names: Iterable[str]) -> list[str]:
+    # A dot after every component lets `**` match none, at either end too. The root's name has no components.
+    expression = re.compile("".join(map(_component_expression, pattern.split(".") if pattern else ())))
+    return [name for name in names if expression.fullmatch(name + "." if name else "")]
+
+
+def nearest(pattern: str, names: Collection[str]) -> list[str]:
+    """Up to three patterns that do match, for an error message."""
+    folded = dict.fromkeys(re.sub(r"(?<![^.])\d+(?![^.])", "*", name) for name in names if name)
+    # A missing prefix is the commonest slip, and a poor match for difflib.
+    return (matching(f"**.{pattern}", folded) or difflib.get_close_matches(pattern, folded, cutoff=0.2))[:3]
+
+
+def _component_expression(component: str) -> str:
+    if component == "**":
+        return r"(?:[^.]+\.)*"
+    return "[^.]*".join(map(re.escape, re.split(r"\*+", component))) + r"\."

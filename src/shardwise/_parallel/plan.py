@@ -1,0 +1,216 @@
+"""Read a plan against a model: which tensor gets which specs. Nothing here communicates or changes the model."""
+
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise._layout.grid import Grid
+from shardwise._layout.parse import parse_layout, read_request
+from shardwise._layout.placements import Placement
+from shardwise._parallel import patterns
+
+VERSION = 1
+VERSION_KEY = "@version"
+# The dim that each shorthand cuts, in a weight stored as [out, in].
+CUT_DIMS = {"column": 0, "row": 1, "vocab": 0}
+CUT_OPTIONS = ("unit", "parts", "transposed")
+MODULE_KEYS = (*CUT_DIMS, *CUT_OPTIONS, "inputs", "outputs")
+
+Plan = Mapping[str, Any]
+Specs = Sequence[Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorCut:
+    name: str
+    pattern: str
+    specs: Specs
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """An input or output to reshard. An input has both a position and a name if it can be passed either way."""
+
+    position: int | None
+    name: str | None
+    specs: Specs
+
+    def __str__(self) -> str:
+        return repr(self.name or str(self.position))
+
+
+@dataclasses.dataclass
+class ModuleMoves:
+    name: str
+    inputs: list[Slot] = dataclasses.field(default_factory=list)
+    outputs: list[Slot] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass
+class ResolvedPlan:
+    """Keyed by the `id` of a tensor or module, so that one with several names has one entry."""
+
+    cuts: dict[int, TensorCut] = dataclasses.field(default_factory=dict)
+    moves: dict[int, ModuleMoves] = dataclasses.field(default_factory=dict)
+
+
+def named_tensors(model: nn.Module, remove_duplicate: bool = True) -> dict[str, torch.Tensor]:
+    return {
+        **dict(model.named_parameters(remove_duplicate=remove_duplicate)),
+        **dict(model.named_buffers(remove_duplicate=remove_duplicate)),
+    }
+
+
+def resolve(plan: Plan, model: nn.Module, grid: Grid) -> ResolvedPlan:
+    """Raises ValueError for anything wrong with the plan."""
+    if not isinstance(plan, Mapping):
+        raise ValueError(f"a plan is a dict from name patterns to layouts, not {plan!r}; read a file with json.load")
+    _check_version(plan.get(VERSION_KEY, VERSION))
+    resolver = _Resolver(model, grid)
+    for pattern, entry in plan.items():
+        if pattern != VERSION_KEY:
+            with _context(f"plan entry {pattern!r}"):
+                resolver.add(pattern, entry)
+    return resolver.resolved
+
+
+class _Resolver:
+    def __init__(self, model: nn.Module, grid: Grid) -> None:
+        self.grid = grid
+        self.tensors = named_tensors(model, remove_duplicate=False)
+        self.modules: dict[str, nn.Module] = dict(model.named_modules(remove_duplicate=False))
+        self.resolved = ResolvedPlan()
+
+    def add(self, pattern: object, entry: object) -> None:
+        if not isinstance(pattern, str):
+            raise ValueError("a pattern is a string, such as 'layers.*.up'")
+        if isinstance(entry, Mapping):
+            _check_module_entry(entry)
+            for name in self._find(pattern, of_modules=True):
+                self._cut_module(name, pattern, entry)
+                self._add_moves(name, entry)
+        elif isinstance(entry, list | tuple):
+            for name in self._find(pattern, of_modules=False):
+                self._cut(TensorCut(name, pattern, entry))
+        else:
+            raise ValueError(f"{entry!r} is neither a tensor's list of specs nor a module's dict, like {{'row': 'tp'}}")
+
+    def _find(self, pattern: str, of_modules: bool) -> list[str]:
+        names = self.modules.keys() if of_modules else self.tensors.keys()
+        if found := patterns.matching(pattern, names):
+            return found
+        if of_modules and patterns.matching(pattern, self.tensors):
+            raise ValueError("it names a tensor, which takes a list of specs such as ['tp', None], not a dict")
+        if not of_modules and patterns.matching(pattern, self.modules):
+            raise ValueError("it names a module, which takes a dict such as {'column': 'tp'}, not a list")
+        nearest = ", ".join(map(repr, patterns.nearest(pattern, names)))
+        kind = "module" if of_modules else "parameter or buffer"
+        raise ValueError(f"it matches no {kind}; " + (f"the nearest are {nearest}" if nearest else "remove it"))
+
+    def _cut(self, cut: TensorCut) -> None:
+        tensor = self.tensors[cut.name]
+        with _context(f"{cut.name} of shape {list(tensor.shape)}"):
+            layout = parse_layout(self.grid, tuple(tensor.shape), cut.specs)
+        earlier = self.resolved.cuts.setdefault(id(tensor), cut)
+        if earlier is not cut and parse_layout(self.grid, tuple(tensor.shape), earlier.specs) != layout:
+            other = "it" if earlier.name == cut.name else f"{earlier.name}, which is tied to it,"
+            raise ValueError(
+                f"it gives {cut.name} the layout {cut.specs}, but entry {earlier.pattern!r} gives {other} "
+                f"{earlier.specs}; make them agree, or drop one"
+            )
+
+    def _cut_module(self, name: str, pattern: str, entry: Mapping[str, Any]) -> None:
+        kind = next((kind for kind in CUT_DIMS if kind in entry), None)
+        if kind is None:
+            return
+        weight, bias = (f"{name}.{leaf}" if name else leaf for leaf in ("weight", "bias"))
+        if weight not in self.tensors or self.tensors[weight].ndim < 2:
+            raise ValueError(
+                f"{name!r} ({type(self.modules[name]).__name__}) has no weight matrix for a {kind} cut; "
+                "narrow the pattern, or give specs for its parameters"
+            )
+        options = {key: entry[key] for key in ("unit", "parts") if key in entry}
+        spec = {"cut": entry[kind], **options} if options else entry[kind]
+        dim = 1 - CUT_DIMS[kind] if entry.get("transposed") else CUT_DIMS[kind]
+        self._cut(TensorCut(weight, pattern, [spec if d == dim else None for d in range(self.tensors[weight].ndim)]))
+        if kind != "row" and bias in self.tensors:
+            self._cut(TensorCut(bias, pattern, [spec]))
+
+    def _add_moves(self, name: str, entry: Mapping[str, Any]) -> None:
+        module = self.modules[name]
+        for role in ("inputs", "outputs"):
+            if role not in entry:
+                continue
+            slots: list[Slot] = getattr(self.resolved.moves.setdefault(id(module), ModuleMoves(name)), role)
+            with _context(f"{role} of {name!r}"):
+                for slot in self._slots(entry[role]):
+                    _add_slot(slots, _bind(slot, module) if role == "inputs" else slot)
+
+    def _slots(self, layouts: object) -> Iterator[Slot]:
+        for key, specs in layouts.items() if isinstance(layouts, Mapping) else [("0", layouts)]:
+            if not isinstance(specs, list | tuple) or any(isinstance(spec, Placement) for spec in specs):
+                raise ValueError(f"{specs!r} is not a list of specs, such as ['dp', None]")
+            read_request(self.grid, len(specs), specs)
+            if str(key).isdecimal():
+                yield Slot(int(key), None, specs)
+            elif str(key).isidentifier():
+                yield Slot(None, key, specs)
+            else:
+                raise ValueError(f"{key!r} is neither a position, from '0', nor a name")
+
+
+def _check_version(version: object) -> None:
+    if type(version) is not int or version < 1:
+        raise ValueError(f"the plan's {VERSION_KEY!r} is {version!r}; write {VERSION}, or leave it out")
+    if version > VERSION:
+        raise ValueError(f"the plan has version {version} and this shardwise reads up to {VERSION}; upgrade shardwise")
+
+
+def _check_module_entry(entry: Mapping[str, Any]) -> None:
+    if unknown := [key for key in entry if key not in MODULE_KEYS]:
+        raise ValueError(f"unknown key {unknown[0]!r}; the keys are {', '.join(MODULE_KEYS)}")
+    kinds = [kind for kind in CUT_DIMS if kind in entry]
+    if len(kinds) > 1:
+        raise ValueError(f"it has both {kinds[0]!r} and {kinds[1]!r}; to cut two dims, give the weight a list of specs")
+    if not kinds and (not entry or any(option in entry for option in CUT_OPTIONS)):
+        raise ValueError(f"{dict(entry)} does not say what to cut; add one of {', '.join(CUT_DIMS)}")
+    if kinds and not (entry[kinds[0]] and isinstance(entry[kinds[0]], str | list | tuple)):
+        raise ValueError(f"{kinds[0]!r} is {entry[kinds[0]]!r}; give a mesh dim's name, or a list of names")
+    if not isinstance(entry.get("transposed", False), bool):
+        raise ValueError(f"'transposed' is {entry['transposed']!r}; give true or false")
+
+
+def _bind(slot: Slot, module: nn.Module) -> Slot:
+    """Give an input both its position and its name, since callers choose how to pass it."""
+    parameters = inspect.signature(module.forward).parameters.values()
+    kinds = {parameter.kind for parameter in parameters}
+    positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    names = positional + [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
+    for position, name in enumerate(positional):
+        if slot.position == position or slot.name == name:
+            return Slot(position, name, slot.specs)
+    catch_all = inspect.Parameter.VAR_POSITIONAL if slot.name is None else inspect.Parameter.VAR_KEYWORD
+    if slot.name in names or catch_all in kinds:
+        return slot
+    raise ValueError(f"its forward has no argument {slot}; it takes {', '.join(names) or 'none'}")
+
+
+def _add_slot(slots: list[Slot], slot: Slot) -> None:
+    earlier = next((other for other in slots if (other.position, other.name) == (slot.position, slot.name)), None)
+    if earlier is None:
+        slots.append(slot)
+    elif list(earlier.specs) != list(slot.specs):
+        raise ValueError(f"{slot} gets both {earlier.specs} and {slot.specs}; make them agree, or drop one")
+
+
+@contextlib.contextmanager
+def _context(where: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{where}: {error}") from None
