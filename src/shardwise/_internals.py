@@ -1,0 +1,194 @@
+"""Every use of PyTorch's private API, so that a new release of torch is checked against one file."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._ops import OpOverload as OpOverload
+from torch._ops import OpOverloadPacket as OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+_C: Any = torch._C
+_autograd: Any = torch.autograd
+
+TensorBase: Any = _C.TensorBase
+FunctionBase: Any = _C._FunctionBase
+view_as_copy: Callable[..., Tensor] = torch.ops.aten._unsafe_view.default
+assert_later: Callable[[Tensor], None] = torch._assert_async
+make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
+current_graph_task: Callable[[], int] = _C._current_graph_task_id
+transforms_are_active: Callable[[], bool] = _C._are_functorch_transforms_active
+without_subclass_dispatch: Any = _C.DisableTorchFunctionSubclass
+with_subclass_dispatch: Any = _C._EnableTorchFunction
+
+
+# ---- tensors
+
+
+def version_of(tensor: Tensor) -> int:
+    """Inference tensors have no version counter."""
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: Tensor, version: int) -> None:
+    _C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def root_of(tensor: Tensor) -> Tensor:
+    """The tensor that owns a view's autograd history."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def same_storage(first: Tensor, second: Tensor) -> bool:
+    return bool(_C._is_alias_of(first, second))
+
+
+def replace_metadata(wrapper: Tensor, like: Tensor) -> None:
+    """Give a wrapper subclass the shape, strides, dtype and device of another one."""
+    with without_subclass_dispatch(), _C._DisableTorchDispatch():
+        TensorBase.data.__set__(wrapper, like)
+
+
+def allow_foreach(kind: type[Tensor]) -> None:
+    """Optimizers and gradient clipping use the `_foreach` ops only for the types in these lists."""
+    from torch.optim.optimizer import _foreach_supported_types as for_optimizers
+    from torch.utils._foreach_utils import _foreach_supported_types as for_clipping
+
+    for_optimizers.append(kind)
+    for_clipping.append(kind)
+
+
+@functools.cache
+def _fake_mode() -> FakeTensorMode:
+    return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+def fake_empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A tensor with no values that, unlike one on `meta`, follows its device's autocast and kernel choices."""
+    meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+    return meta if device.type == "meta" else FakeTensor(_fake_mode(), meta, device)
+
+
+# ---- operators
+
+
+def schemas_of(func: Any, name: str) -> list[Any]:
+    """The schemas that a call of `func` may match. `name` finds them for a function of the torch namespace."""
+    func = getattr(func, "_opoverload", func)
+    if isinstance(func, OpOverload):
+        return [func._schema]
+    packet = func if isinstance(func, OpOverloadPacket) else getattr(torch.ops.aten, name, None)
+    if not isinstance(packet, OpOverloadPacket):
+        return []
+    return [getattr(packet, overload)._schema for overload in packet.overloads()]
+
+
+def tags_of(name: str) -> set[torch.Tag]:
+    """The tags of all overloads of an ATen op."""
+    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
+    if not isinstance(packet, OpOverloadPacket):
+        return set()
+    return {tag for overload in packet.overloads() for tag in getattr(packet, overload).tags}
+
+
+def operator_name(func: Any) -> str | None:
+    """`namespace::name` of anything from `torch.ops` or `torch.library.custom_op`."""
+    func = getattr(func, "_opoverload", func)
+    if isinstance(func, OpOverload):
+        return str(func._schema.name)
+    return str(func._qualified_op_name) if isinstance(func, OpOverloadPacket) else None
+
+
+def run_body(func: Any, kind: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run a torch function written in Python past its check for `__torch_function__`."""
+    redispatch = getattr(torch.overrides, "redispatch_function", None)
+    if redispatch is None:
+        return _without_override_checks(func)(*args, **kwargs)
+    return redispatch(func, (kind,), tuple(args), kwargs)
+
+
+@functools.lru_cache(maxsize=512)
+def _without_override_checks(func: Any) -> Any:
+    """For torch before 2.13: a twin of `func`, and of those it closes over, whose checks find no override."""
+    checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+    namespace = {**func.__globals__, **dict.fromkeys(checks, lambda *_: False)}
+    held = [cell.cell_contents for cell in func.__closure__ or ()]
+    cells = [types.CellType(_without_override_checks(v) if isinstance(v, types.FunctionType) else v) for v in held]
+    twin = types.FunctionType(func.__code__, namespace, func.__name__, func.__defaults__, tuple(cells))
+    twin.__kwdefaults__ = func.__kwdefaults__
+    return twin
+
+
+# ---- autograd
+
+
+def native_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python preamble and without our interception."""
+    bound: Callable[..., Any] = FunctionBase.__dict__["apply"].__get__(None, function)
+    return bound
+
+
+def intercept_functions(apply: Callable[..., Any]) -> None:
+    """Send every `Function.apply` to `apply(cls, ...)`. It calls up to this base, even if it was bound earlier."""
+    _autograd.function._SingleLevelFunction.apply = classmethod(apply)
+
+
+def node_class_of(function: type[torch.autograd.Function]) -> Any:
+    return function._backward_cls
+
+
+def has_setup_context(function: type[torch.autograd.Function]) -> bool:
+    return bool(function.setup_context != _autograd.function._SingleLevelFunction.setup_context)
+
+
+def intercept_engine(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Wrap the one call through which `backward` and `grad` enter the autograd engine."""
+    _autograd._engine_run_backward = wrap(_autograd._engine_run_backward)
+
+
+@contextlib.contextmanager
+def above_autograd() -> Iterator[None]:
+    """Inside `__torch_dispatch__`: let ops track views and versions again, and reach `__torch_function__`."""
+    with _C._EnableTorchFunction(), _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False):
+        yield
+
+
+def forward_ad_is_active() -> bool:
+    return bool(_autograd.forward_ad._current_level >= 0)
+
+
+# ---- process groups
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def new_member_group(ranks: Sequence[int], backend: str, name: str, timeout: timedelta) -> dist.ProcessGroup:
+    """A group in the given rank order that only its members create.
+
+    `new_group` needs every rank of the world, or else names the group by how many its caller already has.
+    """
+    c10d: Any = dist.distributed_c10d
+    world = c10d._get_default_group()
+    # With a bound device NCCL would split the world's communicator, which needs every rank again.
+    bound_device, world.bound_device_id = world.bound_device_id, None
+    try:
+        position = ranks.index(world.rank())
+        group: dist.ProcessGroup = c10d._new_process_group_helper(
+            len(ranks), position, list(ranks), c10d.Backend(backend), default_store(), name, timeout=timeout
+        )[0]
+    finally:
+        world.bound_device_id = bound_device
+    c10d._world.pg_group_ranks[group] = {rank: position for position, rank in enumerate(ranks)}
+    return group

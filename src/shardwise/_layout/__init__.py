@@ -1,0 +1,1 @@
+"""Pure data: the grid of ranks, placements, layouts and block arithmetic."""
