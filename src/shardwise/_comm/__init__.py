@@ -1,0 +1,1 @@
+"""The only code that calls torch.distributed: the world, meshes, groups and collectives."""

@@ -1,0 +1,28 @@
+"""Finding the user's line behind an op or a collective."""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import FrameType
+
+import torch
+
+_LIBRARIES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(torch.__file__) + os.sep)
+
+
+def _first_outside() -> tuple[FrameType, int]:
+    frame, level = sys._getframe(2), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame, level = frame.f_back, level + 1
+    return frame, level
+
+
+def stack_level() -> int:
+    """The `stacklevel` at which a warning issued by the caller points outside shardwise and torch."""
+    return _first_outside()[1]
+
+
+def user_line() -> str:
+    frame = _first_outside()[0]
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -1,0 +1,200 @@
+"""Collectives over a tuple of ranks, for any dtype and device. None is differentiable.
+
+Only the ranks named call them. Tensors without values (`meta`, or outside their mesh) move nothing.
+"""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardwise._comm import observer, world
+from shardwise._internals import FakeTensor
+
+Ranks = tuple[int, ...]
+_T = TypeVar("_T")
+
+_OPS = {"sum": dist.ReduceOp.SUM, "avg": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
+# What both gloo and NCCL take as it is.
+_NATIVE = {
+    torch.float16,
+    torch.bfloat16,
+    torch.float32,
+    torch.float64,
+    torch.uint8,
+    torch.int8,
+    torch.int32,
+    torch.long,
+}
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter: Any = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+def has_values(tensor: Tensor) -> bool:
+    return not tensor.is_meta and not isinstance(tensor, FakeTensor)
+
+
+def _run(kind: str, ranks: Ranks, call: Callable[..., Any], written: Tensor, *read: Tensor) -> None:
+    """Call `call(written, *read, group=...)`. Buffers are contiguous."""
+
+    def run() -> None:
+        if written.is_meta:
+            return
+        if written.is_cuda and world.stages_through_cpu():
+            staged = written.cpu()
+            call(staged, *(tensor.cpu() for tensor in read), group=world.group(ranks))
+            written.copy_(staged)
+        else:
+            call(written, *read, group=world.group(ranks))
+
+    if isinstance(written, FakeTensor):
+        return
+    if observer.active:
+        observer.observed(observer.Collective(kind, ranks, max(t.nbytes for t in (written, *read))), run)
+    else:
+        run()
+
+
+def _packed(tensor: Tensor) -> Tensor:
+    return tensor.resolve_conj().resolve_neg().contiguous()
+
+
+def _movable(flat: Tensor) -> Tensor:
+    """The same memory in a dtype that every backend can move."""
+    return flat if flat.dtype in _NATIVE else flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+
+
+def _reducible(tensor: Tensor) -> Tensor:
+    """The same values, contiguous, in a dtype that every backend can reduce. It may be a copy."""
+    if tensor.dtype in _NATIVE:
+        return tensor.resolve_neg().contiguous()
+    if tensor.is_complex():
+        return torch.view_as_real(_packed(tensor))
+    return tensor.to(torch.float32 if tensor.is_floating_point() else torch.long).contiguous()
+
+
+def _restored(reduced: Tensor, dtype: torch.dtype, op: str, count: int) -> Tensor:
+    if op == "avg":
+        reduced.div_(count)
+    return torch.view_as_complex(reduced) if dtype.is_complex else reduced.to(dtype)
+
+
+def all_reduce(tensor: Tensor, ranks: Ranks, op: str = "sum") -> None:
+    """Reduce `tensor` in place."""
+    if len(ranks) == 1 or not tensor.numel():
+        return
+    buffer = _reducible(tensor)
+    _run("all_reduce", ranks, lambda t, group: dist.all_reduce(t, _OPS[op], group), buffer)
+    if buffer is not tensor or op == "avg":
+        tensor.copy_(_restored(buffer, tensor.dtype, op, len(ranks)))
+
+
+def reduce_scatter(flat: Tensor, ranks: Ranks, op: str = "sum") -> Tensor:
+    """Reduce `flat`, and return this rank's one of its equal pieces."""
+    if len(ranks) == 1:
+        return flat.clone()
+    buffer = _reducible(flat)
+    piece = buffer.new_empty((len(buffer) // len(ranks), *buffer.shape[1:]))
+    if flat.numel():
+        _run("reduce_scatter", ranks, lambda *pair, group: _reduce_scatter(*pair, _OPS[op], group), piece, buffer)
+    return _restored(piece, flat.dtype, op, len(ranks))
+
+
+def all_gather(flat: Tensor, ranks: Ranks) -> Tensor:
+    """Every rank's `flat`, all of one length, end to end."""
+    if len(ranks) == 1:
+        return flat.clone()
+    gathered = flat.new_empty(flat.numel() * len(ranks))
+    if flat.numel():
+        _run("all_gather", ranks, _all_gather, _movable(gathered), _movable(_packed(flat)))
+    return gathered
+
+
+def all_to_all(flat: Tensor, sent: Sequence[int], received: Sequence[int], ranks: Ranks) -> Tensor:
+    """Send `sent[i]` elements of `flat` to rank i of `ranks`, and return what arrives, end to end."""
+    if len(ranks) == 1:
+        return flat.clone()
+    arrived = flat.new_empty(sum(received))
+    width = 1 if flat.dtype in _NATIVE else flat.itemsize
+    splits = [count * width for count in received], [count * width for count in sent]
+
+    def call(target: Tensor, source: Tensor, group: dist.ProcessGroup) -> None:
+        dist.all_to_all_single(target, source, *splits, group=group)
+
+    _run("all_to_all", ranks, call, _movable(arrived), _movable(_packed(flat)))
+    return arrived
+
+
+def broadcast(tensor: Tensor, ranks: Ranks, source: int | None = None) -> None:
+    """Overwrite `tensor` with that of `source`, by default the first of `ranks`."""
+    if len(ranks) == 1 or not tensor.numel():
+        return
+    root, values = ranks[0] if source is None else source, tensor.detach()
+    buffer = _packed(values)
+    _run("broadcast", ranks, lambda t, group: dist.broadcast(t, root, group), _movable(buffer.view(-1)))
+    if buffer is not values:
+        values.copy_(buffer)
+
+
+def send_and_receive(sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> None:
+    """Exchange flat tensors with other ranks, filling `receives`, which are contiguous.
+
+    Each pair has its own group, so that no third rank takes part. All ranks take their peers in
+    ascending order, which orders the pairs the same way everywhere and rules out a deadlock.
+    """
+    me, tensors = world.rank(), [*sends.values(), *receives.values()]
+    peers = sorted({*sends, *receives})
+
+    def run() -> None:
+        if not all(map(has_values, tensors)):
+            return
+        stage = tensors[0].is_cuda and world.stages_through_cpu()
+        outgoing = {peer: _packed(t.cpu() if stage else t) for peer, t in sends.items()}
+        incoming = {peer: torch.empty_like(t, device="cpu") if stage else t for peer, t in receives.items()}
+        requests = []
+        for peer in peers:
+            group = world.group((min(me, peer), max(me, peer)))
+            directions: Any = ((dist.isend, outgoing), (dist.irecv, incoming))
+            batch = [dist.P2POp(op, _movable(held[peer]), peer, group) for op, held in directions if peer in held]
+            requests += dist.batch_isend_irecv(batch)
+        for request in requests:
+            request.wait()
+        if stage:
+            for peer, tensor in receives.items():
+                tensor.copy_(incoming[peer])
+
+    if peers:
+        observer.observed(observer.Collective("send_recv", (me, *peers), sum(t.nbytes for t in tensors)), run)
+
+
+def gather_objects(value: _T, ranks: Ranks) -> list[_T]:
+    """Every rank's small picklable `value`. It travels on the CPU."""
+    if len(ranks) == 1 or world.is_simulated():
+        return [value] * len(ranks)
+    data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+    lengths = all_gather(torch.tensor([len(data)], device="cpu"), ranks).tolist()
+    rows = all_gather(torch.nn.functional.pad(data, (0, max(lengths) - len(data))), ranks).view(len(ranks), -1)
+    return [pickle.loads(row[:length].numpy().tobytes()) for row, length in zip(rows, lengths, strict=True)]
+
+
+def any_rank(flag: bool, ranks: Ranks) -> bool:
+    flags = torch.tensor([flag], dtype=torch.int32, device="cpu")
+    all_reduce(flags, ranks, "max")
+    return bool(flags)
+
+
+def all_ranks() -> Ranks:
+    return tuple(range(world.world_size()))
+
+
+def share_generator_state() -> None:
+    """Give every rank the state of rank 0's default generators."""
+    for generators in [torch, torch.cuda] if torch.cuda.is_available() else [torch]:
+        state = generators.get_rng_state()
+        broadcast(state, all_ranks())
+        generators.set_rng_state(state)

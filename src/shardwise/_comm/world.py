@@ -1,0 +1,102 @@
+"""The job's ranks: starting or adopting the default process group, and the groups inside it."""
+
+from __future__ import annotations
+
+import atexit
+import hashlib
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from shardwise import _internals
+
+_DEFAULT_TIMEOUT_SECONDS = 1800
+_groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
+_joined: object = None
+
+
+def rank() -> int:
+    """This process's rank in the job. It never communicates, and works before the first mesh."""
+    return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", "0"))
+
+
+def world_size() -> int:
+    """The number of ranks in the job: 1 without a launcher."""
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def device() -> torch.device:
+    """This rank's device: the GPU of its local rank, or the CPU where there is no GPU."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    if "LOCAL_RANK" not in os.environ:
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+
+
+def timeout() -> timedelta:
+    text = os.environ.get("SHARDWISE_TIMEOUT") or str(_DEFAULT_TIMEOUT_SECONDS)
+    try:
+        return timedelta(seconds=float(text))
+    except (ValueError, OverflowError):
+        raise ValueError(f"SHARDWISE_TIMEOUT is {text!r}; set it to a number of seconds") from None
+
+
+def join() -> bool:
+    """Adopt the default process group or start it. Returns whether this call was the first to."""
+    global _joined
+    if dist.is_initialized() and _joined is dist.group.WORLD:
+        return False
+    if torch.cuda.is_available():
+        torch.cuda.set_device(device())
+    if not dist.is_initialized():
+        if world_size() > 1:
+            dist.init_process_group(_preferred_backend(), timeout=timeout())
+        else:
+            dist.init_process_group(_preferred_backend(), store=dist.HashStore(), rank=0, world_size=1)
+        atexit.register(_leave)
+    _groups.clear()
+    _joined = dist.group.WORLD
+    return True
+
+
+def _leave() -> None:
+    global _joined
+    _groups.clear()
+    _joined = None
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _preferred_backend() -> str:
+    """NCCL refuses two ranks on one GPU, so ranks that must share one use gloo."""
+    has_own_gpu = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) <= torch.cuda.device_count()
+    return "cpu:gloo,cuda:nccl" if has_own_gpu and dist.is_nccl_available() else "gloo"
+
+
+def is_simulated() -> bool:
+    """Whether the backend is torch's fake one, which moves no data and has no other ranks behind it."""
+    return str(dist.get_backend()) == "fake"
+
+
+def _backend() -> str:
+    adopted = str(dist.get_backend())
+    if adopted in ("gloo", "fake"):
+        return adopted
+    return "cpu:gloo,cuda:nccl" if "nccl" in adopted else _preferred_backend()
+
+
+def stages_through_cpu() -> bool:
+    """Whether CUDA tensors travel by gloo, which offers only some of its collectives for them."""
+    return _backend() == "gloo"
+
+
+def group(ranks: tuple[int, ...]) -> dist.ProcessGroup:
+    """The group of `ranks`, in that order. Its members make it together, when they first ask for it."""
+    found = _groups.get(ranks)
+    if found is None:
+        name = "shardwise-" + hashlib.sha256(repr(ranks).encode()).hexdigest()[:24]
+        found = _groups[ranks] = _internals.new_member_group(ranks, _backend(), name, timeout())
+    return found
