@@ -1,0 +1,1 @@
+"""Moving blocks from one layout to another: a pure plan, and its execution."""

@@ -1,0 +1,74 @@
+"""The part that two blocks share, and how to read and write it in each."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise._layout.cut import Run
+
+Block = Sequence[Sequence[Run]]
+
+
+class Piece(NamedTuple):
+    """Part of a local block: for each dim, runs of local indices."""
+
+    runs: tuple[tuple[Run, ...], ...]
+    shape: tuple[int, ...]
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_box(self) -> bool:
+        return all(len(runs) <= 1 for runs in self.runs)
+
+    def read(self, block: Tensor) -> Tensor:
+        """A view if the piece is a box, and otherwise a copy."""
+        for dim, (runs, size) in enumerate(zip(self.runs, self.shape, strict=True)):
+            if len(runs) > 1:
+                block = block.index_select(dim, _indices(runs, block.device))
+            elif size != block.shape[dim]:
+                block = block.narrow(dim, runs[0][0] if runs else 0, size)
+        return block
+
+    def write(self, block: Tensor, values: Tensor) -> None:
+        if self.is_box:
+            self.read(block).copy_(values)
+        elif self.numel:
+            indices = [_indices(runs, block.device) for runs in self.runs]
+            block[tuple(index.view(-1, *[1] * (block.ndim - dim - 1)) for dim, index in enumerate(indices))] = values
+
+
+def _indices(runs: Sequence[Run], device: torch.device) -> Tensor:
+    starts, stops = torch.tensor(runs, device="cpu").unbind(1)
+    lengths = stops - starts
+    shifts = (stops - lengths.cumsum(0)).repeat_interleave(lengths)
+    return (torch.arange(len(shifts), device="cpu") + shifts).to(device)
+
+
+def shared_piece(mine: Block, theirs: Block) -> Piece:
+    """Where the elements that both blocks hold lie in `mine`."""
+    runs = tuple(_shared_runs(a, b) for a, b in zip(mine, theirs, strict=True))
+    return Piece(runs, tuple(sum(stop - start for start, stop in dim) for dim in runs))
+
+
+def _shared_runs(mine: Sequence[Run], theirs: Sequence[Run]) -> tuple[Run, ...]:
+    found: list[Run] = []
+    offset = first = 0
+    for start, stop in mine:
+        while first < len(theirs) and theirs[first][1] <= start:
+            first += 1
+        for index in range(first, len(theirs)):
+            low, high = max(start, theirs[index][0]), min(stop, theirs[index][1])
+            if low >= high:
+                break
+            low, high = offset + low - start, offset + high - start
+            found.append((found.pop()[0] if found and found[-1][1] == low else low, high))
+        offset += stop - start
+    return tuple(found)

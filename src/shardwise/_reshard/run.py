@@ -1,0 +1,168 @@
+"""Carry out a reshard plan on this rank's block. Nothing here is differentiable."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._comm import collectives, world
+from shardwise._layout.grid import Coordinate, Grid
+from shardwise._layout.layout import Layout
+from shardwise._layout.strides import Order, dense_strides, is_dense
+from shardwise._reshard.pieces import Piece, shared_piece
+from shardwise._reshard.plan import Step, plan_reshard
+
+_COMBINE: dict[str, Any] = {"sum": torch.add, "avg": torch.add, "max": torch.maximum, "min": torch.minimum}
+
+
+def my_coordinate(grid: Grid) -> Coordinate:
+    """A rank outside the grid follows the first rank, with tensors that have no values."""
+    return grid.coordinate(world.rank()) or (0,) * grid.ndim
+
+
+def my_peers(grid: Grid, axes: Sequence[int]) -> collectives.Ranks:
+    return _peer_ranks(grid, my_coordinate(grid), tuple(axes))
+
+
+@functools.lru_cache(maxsize=256)
+def _peer_ranks(grid: Grid, coordinate: Coordinate, axes: tuple[int, ...]) -> collectives.Ranks:
+    return grid.peer_ranks(coordinate, axes)
+
+
+def in_order(tensor: Tensor, order: Order | None, copy: bool = False) -> Tensor:
+    """`tensor`, or a differentiable copy of it, dense in `order`."""
+    if not copy and is_dense(tensor.shape, tensor.stride(), order):
+        return tensor
+    if order is None or list(order) == sorted(order):
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor.new_empty_strided(tensor.shape, dense_strides(tensor.shape, order)).copy_(tensor)
+
+
+class Route:
+    """This rank's part in the move from one layout to another on the same grid."""
+
+    def __init__(self, source: Layout, target: Layout, coordinate: Coordinate) -> None:
+        plan = plan_reshard(source, target)
+        self.communicates = plan.communicates
+        self._steps = [_BoundStep(step, coordinate) for step in plan.steps]
+        self.is_empty = not plan.steps
+
+    def __call__(self, block: Tensor, order: Order | None = None, fresh: bool = False) -> Tensor:
+        """The block in the target layout. With `fresh` it has its own memory, dense in `order`."""
+        owned = False
+        for step in self._steps:
+            block, owned = step(block, owned, order)
+        return in_order(block, order, copy=not owned) if fresh else block
+
+
+def route(source: Layout, target: Layout) -> Route:
+    return _route(source, target, my_coordinate(source.grid))
+
+
+_route = functools.lru_cache(maxsize=4096)(Route)
+
+
+class _BoundStep:
+    def __init__(self, step: Step, coordinate: Coordinate) -> None:
+        self.step, self.coordinate = step, coordinate
+        self.ranks = _peer_ranks(step.source.grid, coordinate, step.axes)
+        self.shape = step.target.local_shape(coordinate)
+        self.is_padded = bool(step.source.cut_axes & set(step.target.partial))
+
+    @functools.cached_property
+    def sends(self) -> list[Piece]:
+        return self._pieces(self.step.source, self.step.target)
+
+    @functools.cached_property
+    def receives(self) -> list[Piece]:
+        return self._pieces(self.step.target, self.step.source)
+
+    @functools.cached_property
+    def position(self) -> int:
+        return self.ranks.index(self.step.source.grid.rank_at(self.coordinate))
+
+    def _pieces(self, mine: Layout, theirs: Layout) -> list[Piece]:
+        block = mine.block(self.coordinate)
+        return [shared_piece(block, theirs.block(peer)) for peer in mine.grid.peers(self.coordinate, self.step.axes)]
+
+    def __call__(self, block: Tensor, owned: bool, order: Order | None) -> tuple[Tensor, bool]:
+        """The new block, and whether it has memory of its own."""
+        kind = self.step.kind
+        if kind == "mask":
+            is_first = not any(self.coordinate[axis] for axis in self.step.axes)
+            return (block, owned) if is_first else (torch.zeros_like(block), True)
+        if kind == "all_reduce":
+            block = block if owned else in_order(block, order, copy=True)
+            collectives.all_reduce(block, self.ranks, self.step.op or "sum")
+            return block, True
+        if kind == "slice":
+            piece = self.sends[0].read(block)
+            return (self._assemble([piece], order), True) if self.is_padded else (piece, False)
+        exchange = {"all_gather": self._all_gather, "reduce_scatter": self._reduce_scatter}.get(kind, self._all_to_all)
+        return exchange(block, order), True
+
+    def _all_gather(self, block: Tensor, order: Order | None) -> Tensor:
+        mine, sizes = self.sends[self.position].read(block), [piece.numel for piece in self.receives]
+        if max(sizes) == sum(sizes):
+            # One rank holds it all, as after picking a row of a cut dim: padding would multiply the traffic.
+            holder = sizes.index(max(sizes))
+            flat = mine.reshape(-1) if holder == self.position else block.new_empty(sizes[holder])
+            collectives.broadcast(flat, self.ranks, self.ranks[holder])
+            return self._assemble([flat[:size] for size in sizes], order)
+        gathered = collectives.all_gather(_padded(mine.reshape(-1), max(sizes)), self.ranks)
+        if _are_equal_rows(self.receives, self.shape):
+            return in_order(gathered.view(self.shape), order)
+        rows = gathered.view(len(sizes), -1)
+        return self._assemble([row[:size] for row, size in zip(rows, sizes, strict=True)], order)
+
+    def _reduce_scatter(self, block: Tensor, order: Order | None) -> Tensor:
+        longest = max(piece.numel for piece in self.sends)
+        if _are_equal_rows(self.sends, block.shape):
+            flat = block.reshape(-1)
+        else:
+            flat = torch.cat([_padded(piece.read(block).reshape(-1), longest) for piece in self.sends])
+        reduced = collectives.reduce_scatter(flat, self.ranks, self.step.op or "sum")
+        piece = self.receives[self.position]
+        if piece.shape == self.shape:
+            return in_order(reduced[: piece.numel].view(self.shape), order, copy=piece.numel < longest)
+        result = self._new_block(block, order)
+        piece.write(result, reduced[: piece.numel].view(piece.shape))
+        return result
+
+    def _all_to_all(self, block: Tensor, order: Order | None) -> Tensor:
+        flat = torch.cat([piece.read(block).reshape(-1) for piece in self.sends])
+        sizes = [piece.numel for piece in self.receives]
+        arrived = collectives.all_to_all(flat, [piece.numel for piece in self.sends], sizes, self.ranks)
+        return self._assemble(arrived.split(sizes), order)
+
+    def _new_block(self, like: Tensor, order: Order | None) -> Tensor:
+        result = like.new_empty_strided(self.shape, dense_strides(self.shape, order))
+        return result.zero_() if self.is_padded else result
+
+    def _assemble(self, arrived: Sequence[Tensor], order: Order | None) -> Tensor:
+        terms: dict[Piece, list[Tensor]] = {}
+        for piece, values in zip(self.receives, arrived, strict=True):
+            if piece.numel:
+                terms.setdefault(piece, []).append(values.reshape(piece.shape))
+        result, op = self._new_block(arrived[0], order), self.step.op
+        for piece, found in terms.items():
+            total = functools.reduce(_COMBINE[op or "sum"], found)
+            piece.write(result, total / len(found) if op == "avg" else total)
+        return result
+
+
+def _padded(flat: Tensor, length: int) -> Tensor:
+    return flat if len(flat) == length else torch.cat([flat, flat.new_zeros(length - len(flat))])
+
+
+def _are_equal_rows(pieces: Sequence[Piece], shape: Sequence[int]) -> bool:
+    """Whether the pieces, end to end, are the block in row-major order."""
+    rows = pieces[0].shape[0]
+    return rows * len(pieces) == shape[0] and all(
+        piece.shape == (rows, *shape[1:]) and piece.runs[0] == ((index * rows, (index + 1) * rows),)
+        for index, piece in enumerate(pieces)
+    )

@@ -1,0 +1,85 @@
+"""Moving a tensor from one mesh to another, block by block, point to point. Not differentiable."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise._comm import collectives, world
+from shardwise._internals import fake_empty
+from shardwise._layout.grid import Coordinate
+from shardwise._layout.layout import Layout
+from shardwise._layout.strides import Order, dense_strides
+from shardwise._reshard.pieces import Piece, shared_piece
+from shardwise._reshard.run import my_coordinate
+
+
+class TransferPlan(NamedTuple):
+    """One rank's part: pieces of its old block by receiver, and of its new block by sender."""
+
+    sends: dict[int, Piece]
+    receives: dict[int, Piece]
+
+
+@functools.lru_cache(maxsize=1024)
+def plan_transfer(source: Layout, target: Layout, rank: int) -> TransferPlan:
+    """Neither layout has a pending reduction."""
+    sends, receives = {}, {}
+    here, there = source.grid.coordinate(rank), target.grid.coordinate(rank)
+    if here is not None:
+        block, copy = source.block(here), _copy_of(source, here)
+        for peer, place in zip(target.grid.ranks, _all_coordinates(target), strict=True):
+            if _copy_of(source, _supplier(source, target, peer)) == copy:
+                sends[peer] = shared_piece(block, target.block(place))
+    if there is not None:
+        block = target.block(there)
+        for place in source.grid.peers(_supplier(source, target, rank), sorted(source.cut_axes)):
+            receives[source.grid.rank_at(place)] = shared_piece(block, source.block(place))
+    return TransferPlan(*({peer: p for peer, p in pieces.items() if p.numel} for pieces in (sends, receives)))
+
+
+def _all_coordinates(layout: Layout) -> list[Coordinate]:
+    return layout.grid.peers((0,) * layout.grid.ndim, range(layout.grid.ndim))
+
+
+def _copy_of(layout: Layout, coordinate: Coordinate) -> Coordinate:
+    """Which of the tensor's complete copies the rank at `coordinate` belongs to."""
+    return tuple(index for axis, index in enumerate(coordinate) if axis not in layout.cut_axes)
+
+
+def _supplier(source: Layout, target: Layout, receiver: int) -> Coordinate:
+    """A rank of the copy that serves `receiver`: its own if it has one, else one that spreads the load."""
+    own = source.grid.coordinate(receiver)
+    if own is not None:
+        return own
+    turn = target.grid.ranks.index(receiver) % math.prod(source.grid.shape)
+    return source.grid.coordinate(source.grid.ranks[turn]) or ()
+
+
+def absent_block(layout: Layout, like: Tensor, order: Order | None = None) -> Tensor:
+    """What a rank outside the mesh holds in place of a block."""
+    shape = layout.local_shape(my_coordinate(layout.grid))
+    return fake_empty(shape, dense_strides(shape, order), like.dtype, like.device)
+
+
+def transfer(block: Tensor, source: Layout, target: Layout, order: Order | None = None) -> Tensor:
+    """This rank's new block, dense in `order`. The ranks of both meshes call this, and others may."""
+    me = world.rank()
+    sends, receives = plan_transfer(source, target, me)
+    there = target.grid.coordinate(me)
+    result = (
+        absent_block(target, block, order) if there is None else _real_empty(target.local_shape(there), block, order)
+    )
+    arrived = {peer: _real_empty((piece.numel,), block) for peer, piece in receives.items() if peer != me}
+    collectives.send_and_receive({peer: p.read(block).reshape(-1) for peer, p in sends.items() if peer != me}, arrived)
+    for peer, piece in receives.items():
+        piece.write(result, sends[me].read(block) if peer == me else arrived[peer].view(piece.shape))
+    return result
+
+
+def _real_empty(shape: tuple[int, ...], like: Tensor, order: Order | None = None) -> Tensor:
+    return torch.empty_strided(shape, dense_strides(shape, order), dtype=like.dtype, device=like.device)
