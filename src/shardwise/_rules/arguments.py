@@ -1,0 +1,46 @@
+"""Finding and replacing the tensors in an op's nested arguments or results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
+
+
+def map_leaves(kind: type[_T], change: Callable[[_T], Any], value: Any) -> Any:
+    """`value` with each instance of `kind` in its tuples, lists, dicts and slices changed, depth first."""
+    if isinstance(value, kind):
+        return change(value)
+    if isinstance(value, tuple | list):
+        items = [map_leaves(kind, change, item) for item in value]
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        container: Any = type(value)
+        return container(*items) if hasattr(value, "_fields") else container(items)
+    if type(value) is dict:
+        return {key: map_leaves(kind, change, item) for key, item in value.items()}
+    if type(value) is slice:
+        return slice(*map_leaves(kind, change, (value.start, value.stop, value.step)))
+    return value
+
+
+def leaves(kind: type[_T], value: Any) -> list[_T]:
+    found: list[_T] = []
+
+    def note(leaf: _T) -> _T:
+        found.append(leaf)
+        return leaf
+
+    map_leaves(kind, note, value)
+    return found
+
+
+def replace_leaves(kind: type, value: Any, replacements: Iterable[Any]) -> Any:
+    remaining = iter(replacements)
+    return map_leaves(kind, lambda _: next(remaining), value)
+
+
+def as_sequence(values: Sequence[Any]) -> Sequence[Any]:
+    """Sizes or dims that were given either one by one or as one sequence."""
+    return values[0] if len(values) == 1 and isinstance(values[0], tuple | list) else values

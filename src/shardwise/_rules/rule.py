@@ -1,0 +1,204 @@
+"""What a rule declares: which dims of an op's inputs and outputs are the same factor, and of what kind."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from shardwise import _internals
+from shardwise._layout import cut as cuts_
+from shardwise._layout.cut import WHOLE, Cut, Run
+from shardwise._layout.grid import Coordinate
+from shardwise._layout.layout import Layout
+from shardwise._layout.strides import Order
+
+Label = str | int
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """An output dim that is a slice of a factor."""
+
+    label: Label
+    picked: range
+
+
+# None is a dim that stays whole and is tied to nothing; a tuple is a product of factors, outermost first.
+Dim = Label | tuple[Label, ...] | Window | None
+Dims = Sequence[Dim]
+
+
+@dataclasses.dataclass(frozen=True)
+class Each:
+    """Outputs of any number, all with these dims."""
+
+    dims: Dims
+
+
+class Decline(Exception):
+    """The rule does not cover this call. The op then runs on whole tensors, which also raises a bad call's error."""
+
+
+class Misfit(Exception):
+    """A user's rule does not describe the call that it was registered for."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Operand:
+    """What a rule sees in place of a tensor argument: global metadata, the same on every rank."""
+
+    layout: Layout
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    is_dense: bool = True  # every rank's block fills its memory, in the order of `strides`
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layout.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.layout.shape)
+
+    def dim(self, index: int) -> int:
+        """A dim argument as a non-negative index."""
+        if isinstance(index, bool) or not isinstance(index, int) or not -self.ndim <= index < self.ndim:
+            raise Decline
+        return index % self.ndim
+
+    def is_cut(self, *dims: int) -> bool:
+        """Whether any of `dims` is cut; with no argument, whether any dim is."""
+        return any(self.layout.cuts[self.dim(dim)] for dim in dims) if dims else bool(self.layout.cut_axes)
+
+    def is_viewed_by(self, result: torch.Tensor) -> bool:
+        """Whether a result computed from `meta` aliases it."""
+        return _internals.same_storage(self.meta, result)
+
+    @functools.cached_property
+    def meta(self) -> torch.Tensor:
+        span = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True) if size)
+        storage = torch.empty(self.offset + span + 1, dtype=self.dtype, device="meta")
+        return storage.as_strided(self.shape, self.strides, self.offset)
+
+
+class Blocks(NamedTuple):
+    """How the factors were cut, seen from one rank. `Rule.local` uses it to adapt the call to that rank's blocks."""
+
+    func: Callable[..., Any]
+    cuts: Mapping[Label, Cut]
+    sizes: Mapping[Label, int]
+    coordinate: Coordinate
+
+    def is_cut(self, label: Label) -> bool:
+        return label in self.cuts
+
+    def size(self, dim: Label | tuple[Label, ...]) -> int:
+        """The local size of a factor, or of a product of factors."""
+        size = 1
+        for label in dim if isinstance(dim, tuple) else (dim,):
+            size *= cuts_.local_size(self.cuts.get(label, WHOLE), self.sizes[label], self.coordinate)
+        return size
+
+    def runs(self, label: Label) -> list[Run]:
+        """The global indices of the factor that this rank holds."""
+        return cuts_.runs(self.cuts.get(label, WHOLE), self.sizes[label], self.coordinate)
+
+    def window(self, dim: Window) -> slice:
+        cut = self.cuts.get(dim.label, WHOLE)
+        return cuts_.local_window(cut, self.sizes[dim.label], dim.picked, self.coordinate)
+
+
+@dataclasses.dataclass
+class Rule:
+    """One call of an op, declared. A factor that some output lacks stays whole unless it is `summed`.
+
+    An operand that `inputs` leaves out is needed whole. Dims with one label must have one size: a
+    dim that broadcasts is None.
+    """
+
+    inputs: Mapping[Operand, Dims]
+    outputs: Sequence[Dims | Each]
+    whole: Collection[Label] = ()
+    summed: Collection[Label] = ()
+    # Sizes that the inputs do not show: those of all but one factor of a product.
+    sizes: Mapping[Label, int] = dataclasses.field(default_factory=dict)
+    # How the results along `summed` combine. Anything but a sum is reduced at once and has no gradient.
+    reduction: str = "sum"
+    # Operands added to the result after the sum, such as a bias. Only one rank of the sum adds them.
+    addends: Collection[Operand] = ()
+    # A pending sum passes if all of these have it: the op is linear in them and saves none for backward.
+    linear: Collection[Operand] = ()
+    # Factors that may take over a mesh dim from one that must be whole, by an all-to-all.
+    spare: Collection[Label] = ()
+    # Given this rank's blocks, the function to call instead of the op, with the op's own arguments.
+    local: Callable[[Blocks], Callable[..., Any]] | None = None
+    # The kernel is right on empty blocks. Without this, a cut that leaves a rank empty is gathered.
+    empty_ok: bool = False
+    # Operands whose values can make the kernel fail (an index out of range). Where one is cut, a rank
+    # could fail alone, so on the CPU the ranks compare outcomes with a one-element all-reduce.
+    checked: Collection[Operand] = ()
+    # The outputs' order in memory follows the inputs', and contiguous inputs give contiguous outputs.
+    orderly: bool = False
+    # The outputs' order in memory, for blocks too thin to show it, where `meta` would give another.
+    order: Order | None = None
+    # Set by `view_rule`: the results on `meta`, and whether they alias the first operand.
+    metas: Sequence[torch.Tensor] = ()
+    is_view: bool = False
+    # The view cannot be taken of every rank's block as it lies, so it is taken of a contiguous copy.
+    needs_copy: bool = False
+
+    def __str__(self) -> str:
+        def show(dims: Dims | Each) -> str:
+            return f"[{show(dims.dims)}]" if isinstance(dims, Each) else " ".join(map(_show_dim, dims))
+
+        text = f"{', '.join(map(show, self.inputs.values()))} -> {', '.join(map(show, self.outputs))}".rstrip()
+        kinds = (("whole", self.whole), ("summed", self.summed))
+        return text + "".join(f"; {kind} {' '.join(sorted(map(_show_dim, found)))}" for kind, found in kinds if found)
+
+
+class Lowering(NamedTuple):
+    """Instead of a rule: write the op with other ops. `run` gets the op's own arguments."""
+
+    run: Callable[..., Any]
+
+
+def _show_dim(dim: Dim) -> str:
+    if isinstance(dim, Window):
+        step = f":{dim.picked.step}" if dim.picked.step != 1 else ""
+        return f"{_show_dim(dim.label)}[{dim.picked.start}:{dim.picked.stop}{step}]"
+    if isinstance(dim, tuple):
+        return f"({' '.join(map(_show_dim, dim))})"
+    return "_" if dim is None else f"d{dim}" if isinstance(dim, int) else dim
+
+
+def labels_of(dim: Dim) -> tuple[Label, ...]:
+    if isinstance(dim, Window):
+        return (dim.label,)
+    return () if dim is None else dim if isinstance(dim, tuple) else (dim,)
+
+
+def numbered(operand: Operand) -> list[Dim]:
+    """A factor for each dim, labelled by its index."""
+    return list(range(operand.ndim))
+
+
+def broadcast(*shapes: Sequence[int]) -> tuple[list[list[Dim]], list[Dim]]:
+    """Dims for shapes that broadcast together, and those of the result, labelled by the result's indices."""
+    ndim = max(map(len, shapes), default=0)
+    sizes = [1] * ndim
+    for shape in shapes:
+        for label, size in enumerate(shape, ndim - len(shape)):
+            if size != 1:
+                if sizes[label] not in (1, size):
+                    raise Decline
+                sizes[label] = size
+    inputs: list[list[Dim]] = [
+        [label if size == sizes[label] else None for label, size in enumerate(shape, ndim - len(shape))]
+        for shape in shapes
+    ]
+    return inputs, list(range(ndim))
