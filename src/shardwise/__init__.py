@@ -1,0 +1,36 @@
+"""shardwise: run an eager PyTorch program on many devices, with the results of one."""
+
+from shardwise import _ops  # noqa: F401 (registers its entries)
+from shardwise._comm.mesh import ProcessMesh, barrier, init_mesh
+from shardwise._comm.world import device, rank, world_size
+from shardwise._layout.placements import Partial, Replicate, Shard
+from shardwise._ops.check_rule import check_rule
+from shardwise._ops.custom import register_rule
+from shardwise._ops.local_map import local_map
+from shardwise._parallel.parallelize import parallelize
+from shardwise._tensor.backward import grad
+from shardwise._tensor.create import from_local, reshard, shard_tensor
+from shardwise._tensor.dist_attr import DistAttr
+from shardwise._tensor.dist_tensor import DistTensor
+
+__all__ = [
+    "DistAttr",
+    "DistTensor",
+    "Partial",
+    "ProcessMesh",
+    "Replicate",
+    "Shard",
+    "barrier",
+    "check_rule",
+    "device",
+    "from_local",
+    "grad",
+    "init_mesh",
+    "local_map",
+    "parallelize",
+    "rank",
+    "register_rule",
+    "reshard",
+    "shard_tensor",
+    "world_size",
+]

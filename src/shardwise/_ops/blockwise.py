@@ -1,0 +1,60 @@
+"""Tools for lowerings: run a function on blocks under a rule, and find a rank's own indices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from shardwise import _internals
+from shardwise._comm import collectives
+from shardwise._layout.cut import Run
+from shardwise._rules import table
+from shardwise._rules.arguments import leaves
+from shardwise._rules.rule import Rule
+from shardwise._tensor.dispatch import dispatch
+from shardwise._tensor.dist_tensor import DistTensor
+
+_T = TypeVar("_T")
+
+
+def kernel(declare: Callable[..., Rule | None]) -> Callable[[Callable[..., _T]], Callable[..., _T]]:
+    """Make a function of plain tensors an op of our own. `declare` gives its rule, as for an entry of the table."""
+
+    def decorate(function: Callable[..., _T]) -> Callable[..., _T]:
+        def op(*args: Any, **kwargs: Any) -> _T:
+            if leaves(DistTensor, (args, kwargs)):
+                result: _T = dispatch(function, args, kwargs)
+                return result
+            return function(*args, **kwargs)
+
+        table.register([function], table.Entry("kernel", declare))
+        return op
+
+    return decorate
+
+
+def local_indices(indices: Tensor, runs: Sequence[Run]) -> tuple[Tensor, Tensor]:
+    """For global `indices` into a dim of which this rank holds `runs`: their local positions, and which it holds.
+
+    An index that the rank does not hold gets position 0.
+    """
+    positions = torch.zeros_like(indices)
+    is_mine = torch.zeros_like(indices, dtype=torch.bool)
+    offset = 0
+    for start, stop in runs:
+        inside = (indices >= start) & (indices < stop)
+        positions, is_mine = torch.where(inside, indices - (start - offset), positions), is_mine | inside
+        offset += stop - start
+    return positions, is_mine
+
+
+def require_in_range(indices: Tensor, size: int, message: str) -> None:
+    """Masking would hide an index that no rank holds. On CUDA this is a device-side assertion, as on one device."""
+    is_valid = (indices >= 0) & (indices < size)
+    if indices.is_cuda:
+        _internals.assert_later(is_valid.all())
+    elif collectives.has_values(indices) and not is_valid.all():
+        raise IndexError(message.format(index=int(indices[~is_valid][0])))

@@ -1,0 +1,115 @@
+"""Users' rules for their own ops."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from shardwise import _internals
+from shardwise._rules import table
+from shardwise._rules.arguments import leaves
+from shardwise._rules.names import spelling_of
+from shardwise._rules.notation import Notation
+from shardwise._rules.rule import Misfit, Operand, Rule
+from shardwise._tensor.dispatch import dispatch
+from shardwise._tensor.dist_tensor import DistTensor
+
+
+def register_rule(
+    op: Any,
+    rule: str,
+    *,
+    whole: str | Iterable[str] = (),
+    summed: str | Iterable[str] = (),
+    sizes: Mapping[str, int] | None = None,
+) -> Callable[..., Any]:
+    """Declare how `op` runs on blocks, as in `register_rule(rms_norm, "... d, d -> ... d", whole="d")`.
+
+    `op` is a custom op, an autograd Function or any function of tensors. A factor named in `whole` is
+    never cut. One named in `summed` may be, and the results are then added up. Any other factor that an
+    output lacks stays whole. Returns the op to call; custom ops and Functions also follow the rule
+    when called directly. It does not communicate, and every rank must register the same rules.
+    """
+    func = kernel_of(op)
+    if not callable(func):
+        raise ValueError(f"register_rule takes a function, a custom op or an autograd Function, not {op!r}")
+    notation = Notation(rule, whole, summed, sizes)
+    declare = functools.partial(_declare, notation, _parameter_order(func))
+    table.register([key_of(func)], table.Entry("user", declare))
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return dispatch(func, args, kwargs) if leaves(DistTensor, (args, kwargs)) else func(*args, **kwargs)
+
+    functools.update_wrapper(call, func, updated=())
+    call.shardwise_kernel = func  # type: ignore[attr-defined]
+    return call
+
+
+def kernel_of(op: Any) -> Any:
+    """What computes `op` on plain tensors."""
+    if isinstance(op, type) and issubclass(op, torch.autograd.Function):
+        return op.apply
+    return getattr(op, "shardwise_kernel", op)
+
+
+def key_of(func: Any) -> Hashable:
+    return spelling_of(func).key
+
+
+def _parameter_order(func: Any) -> Sequence[str]:
+    schemas = _internals.schemas_of(func, getattr(func, "__name__", "")) if isinstance(key_of(func), str) else []
+    if schemas:
+        return [argument.name for argument in schemas[0].arguments]
+    try:
+        return list(inspect.signature(func).parameters)
+    except (TypeError, ValueError):
+        return []
+
+
+def _declare(notation: Notation, order: Sequence[str], /, *args: Any, **kwargs: Any) -> Rule:
+    named = [kwargs.get(name) for name in order[len(args) :]] + [v for name, v in kwargs.items() if name not in order]
+    candidates = [value for value in [*args, *named] if value is None or _holds_tensors(value)]
+    return notation.bind(_match(notation, candidates))
+
+
+def _holds_tensors(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(item is None or isinstance(item, Operand) for item in value)
+    return isinstance(value, Operand)
+
+
+def _match(notation: Notation, candidates: list[Any]) -> list[Any]:
+    """One argument for each term. A None or an empty list may stand for an absent tensor, or for something else."""
+    terms = notation.inputs
+    present = [index for index, value in enumerate(candidates) if leaves(Operand, value)]
+    absent = [index for index in range(len(candidates)) if index not in present]
+    missing = len(terms) - len(present)
+    if missing < 0:
+        raise Misfit(f"its rule {notation.text!r} describes {len(terms)} tensor inputs, but it got {len(present)}")
+    # Optional arguments at the end may be left out altogether.
+    absent += range(len(candidates), len(candidates) + missing)
+    is_marked = any(term.is_optional for term in terms)
+    readings: dict[tuple[int | None, ...], None] = {}
+    for chosen in itertools.combinations(absent, missing):
+        slots = sorted([*present, *chosen])
+        fits = all(term.is_optional or term.is_list for term, slot in zip(terms, slots) if slot in chosen)
+        if fits or (not is_marked and (max(chosen, default=0) < len(candidates))):
+            readings[tuple(slot if slot in present else None for slot in slots)] = None
+    if not readings:
+        raise Misfit(
+            f"its rule {notation.text!r} describes {len(terms)} tensor inputs, but it got {len(present)}; "
+            "an input that may be absent takes a '?' after its term"
+        )
+    if len(readings) > 1:
+        # With every None an absent tensor, the arguments line up with the terms as they stand.
+        if len(candidates) == len(terms):
+            return candidates
+        raise Misfit(
+            f"it is unclear which terms of {notation.text!r} its None arguments stand for; mark those with '?'"
+        )
+    return [None if slot is None else candidates[slot] for slot in next(iter(readings))]

@@ -1,0 +1,169 @@
+"""The way in for hand-written code that works on blocks."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise import _internals
+from shardwise._comm.mesh import ProcessMesh, grid_of, mesh_of
+from shardwise._layout.grid import Grid
+from shardwise._layout.layout import Layout
+from shardwise._layout.parse import LayoutLike, parse_layout, read_request
+from shardwise._layout.placements import Placement
+from shardwise._reshard.run import route
+from shardwise._rules.arguments import leaves, map_leaves, replace_leaves
+from shardwise._tensor import convert, outside
+from shardwise._tensor.create import from_local
+from shardwise._tensor.dist_tensor import DistTensor
+from shardwise._tensor.links import Mirror, note_write, settle
+from shardwise._tensor.moves import Move, carried
+
+Layouts = Sequence[LayoutLike | None]
+
+
+def local_map(
+    fn: Callable[..., Any],
+    in_layouts: Layouts,
+    out_layouts: LayoutLike | Layouts,
+    *,
+    mesh: ProcessMesh | None = None,
+    grad_layouts: Layouts | None = None,
+) -> Callable[..., Any]:
+    """Wrap `fn` so that it gets plain blocks and its results are joined again. It is differentiable.
+
+    `in_layouts` has a layout for each positional argument, to which it is moved (each tensor of a list
+    alike), or None to leave it as it lies. `out_layouts` has one for each result, or is the layout of
+    the only one. The mesh is that of the arguments unless given.
+
+    Along a mesh dim that divides a result, the gradient of a replicated input is taken to be a pending
+    sum. If `fn` sums it itself, say how it comes out in `grad_layouts`, which is like `in_layouts`.
+    Tensors that `fn` closes over get only this rank's share, so pass them as arguments.
+    """
+    name = getattr(fn, "__name__", repr(fn))
+
+    @functools.wraps(fn)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        found = leaves(DistTensor, (args, kwargs))
+        if mesh is None and not found:
+            return fn(*args, **kwargs)
+        grid = _grid_for(name, found) if mesh is None else grid_of(mesh)
+        for what, layouts in (("in_layouts", in_layouts), ("grad_layouts", grad_layouts)):
+            if layouts is not None and len(layouts) != len(args):
+                raise ValueError(
+                    f"local_map({name}) has {len(layouts)} {what} for {len(args)} arguments; "
+                    "give one for each, with None for what is not a tensor"
+                )
+        outs = _one_per_result(out_layouts)
+        divided = {axis for layout in outs for axis in _dividing_axes(grid, layout)}
+        entry = _Entry(grid, divided)
+        gradients = grad_layouts or [None] * len(args)
+        local_args = [
+            map_leaves(Tensor, functools.partial(entry.admit, layout=layout, gradient=gradient), arg)
+            for arg, layout, gradient in zip(args, in_layouts, gradients, strict=True)
+        ]
+        call = functools.partial(fn, *local_args, **map_leaves(Tensor, entry.admit, kwargs))
+        has_outsiders = outside.has_outsiders(grid) and entry.blocks
+        result = outside.run_and_report(name, grid, entry.blocks, (), call) if has_outsiders else call()
+        entry.write_back()
+        return _joined(name, result, outs, grid, divided)
+
+    return run
+
+
+def _grid_for(name: str, tensors: list[DistTensor]) -> Grid:
+    grids = list(dict.fromkeys(tensor._spec.layout.grid for tensor in tensors))
+    if len(grids) > 1:
+        raise ValueError(
+            f"local_map({name}) got tensors on {grids[0]} and on {grids[1]}; "
+            "move them to one with shardwise.reshard, or choose one with mesh="
+        )
+    return grids[0]
+
+
+def _one_per_result(layouts: Any) -> list[Any]:
+    def is_layout(entry: Any) -> bool:
+        is_names = isinstance(entry, tuple) and entry and all(isinstance(name, str) for name in entry)
+        return isinstance(entry, list | tuple) and not is_names
+
+    return list(layouts) if layouts is not None and any(map(is_layout, layouts)) else [layouts]
+
+
+def _dividing_axes(grid: Grid, layout: Any) -> set[int]:
+    if layout is None:
+        return set()
+    dims = [abs(entry.dim) + 1 for entry in layout if isinstance(entry, Placement) and hasattr(entry, "dim")]
+    is_placements = any(isinstance(entry, Placement) for entry in layout)
+    request = read_request(grid, max(dims, default=0) if is_placements else len(layout), layout)
+    return {axis for axis in [*request.partial, *(a for dim in request.dims for a in dim.axes)] if grid.shape[axis] > 1}
+
+
+class _Entry:
+    """The blocks handed to the function, and what is needed to carry its writes back."""
+
+    def __init__(self, grid: Grid, divided: set[int]) -> None:
+        self.grid, self.divided = grid, divided
+        self.blocks: list[Tensor] = []
+        self._watched: list[tuple[int, Callable[[], None]]] = []
+
+    def admit(self, tensor: Tensor, layout: LayoutLike | None = None, gradient: LayoutLike | None = None) -> Tensor:
+        source = settle(convert.as_distributed(tensor, Layout(self.grid, tensor.shape)))
+        have = source._spec.layout
+        target = have if layout is None and have.grid is self.grid else self._parse(tensor, layout)
+        if have.grid is not self.grid:
+            source = convert.resharded(source, target.reduced())
+            have = source._spec.layout
+        shared = self.divided - target.cut_axes - set(target.partial)
+        arriving = target.with_partial(shared) if gradient is None else self._parse(tensor, gradient)
+        move = Move(have, target, arriving, source._spec.order, True)
+        if move.is_idle or (move.forward.is_empty and not source.requires_grad):
+            block, write_back = source._local, lambda: note_write(source._local, source._link)
+        else:
+            block = move(source._local, fresh=True)
+            write_back = Mirror(source, block, target).write_back
+        self.blocks.append(block)
+        self._watched.append((_internals.version_of(block), write_back))
+        return block
+
+    def _parse(self, tensor: Tensor, layout: LayoutLike | None) -> Layout:
+        return parse_layout(self.grid, tensor.shape, [None] * tensor.ndim if layout is None else layout)
+
+    def write_back(self) -> None:
+        pairs = zip(self.blocks, self._watched, strict=True)
+        for write_back in [write for block, (version, write) in pairs if _internals.version_of(block) != version]:
+            write_back()
+
+
+def _joined(name: str, result: Any, layouts: list[Any], grid: Grid, divided: set[int]) -> Any:
+    if result is None:
+        return None
+    items = list(result) if isinstance(result, tuple | list) else [result]
+    if len(layouts) == 1 and isinstance(result, list):
+        layouts = layouts * len(items)
+    if len(items) != len(layouts):
+        raise ValueError(
+            f"local_map({name}) has {len(layouts)} out_layouts for {len(items)} results; give one for each"
+        )
+    joined = []
+    for item, layout in zip(items, layouts, strict=True):
+        for block in leaves(Tensor, item):
+            if layout is None:
+                raise ValueError(f"{name} returned a tensor where out_layouts has None; give its layout")
+            counted = _counted_once(block, grid, divided - _dividing_axes(grid, layout))
+            is_cut = any(dim.axes for dim in read_request(grid, block.ndim, layout).dims)
+            joined.append(from_local(counted, mesh_of(grid), layout, shape=None if is_cut else block.shape))
+    return replace_leaves(Tensor, result, joined)
+
+
+def _counted_once(block: Tensor, grid: Grid, axes: set[int]) -> Tensor:
+    """A replicated result beside a divided one: inputs' gradients are summed, so only one rank may pass its own on."""
+    if not axes or not (block.requires_grad and torch.is_grad_enabled()):
+        return block
+    whole = Layout(grid, block.shape)
+    return carried(
+        block, lambda same: same, route(whole, whole.with_partial(axes)), route(whole.with_partial(axes), whole)
+    )

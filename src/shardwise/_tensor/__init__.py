@@ -1,0 +1,7 @@
+"""DistTensor: dispatch, aliasing, autograd entry points and the bridge for autograd Functions."""
+
+# The class comes first: its methods dispatch, and dispatch needs the class.
+from shardwise._tensor import dist_tensor  # isort: skip
+from shardwise._tensor import backward, functions, plain, queries
+
+__all__ = ["backward", "dist_tensor", "functions", "plain", "queries"]

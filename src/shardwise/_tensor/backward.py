@@ -1,0 +1,123 @@
+"""`backward` and `grad` with any mix of plain and distributed roots, seeds and inputs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise import _internals
+from shardwise._rules.arguments import leaves, map_leaves
+from shardwise._rules.table import handler
+from shardwise._tensor import bypasses, convert
+from shardwise._tensor.dist_tensor import DistTensor
+from shardwise._tensor.gradients import gradient_block, wrap_gradient
+
+Tensors = Tensor | Sequence[Tensor]
+
+
+def _current_block(tensor: Any) -> Any:
+    if not isinstance(tensor, DistTensor):
+        return tensor
+    return convert.as_distributed(tensor, tensor._spec.layout)._local
+
+
+def _seed_for(root: Any, seed: Any) -> Any:
+    if not isinstance(seed, Tensor):
+        return seed
+    return gradient_block(seed, root._spec) if isinstance(root, DistTensor) else convert.as_plain(seed)
+
+
+def _local_seeds(roots: Sequence[Any], seeds: Sequence[Any], create_graph: bool) -> tuple[Any, ...]:
+    with torch.set_grad_enabled(create_graph):
+        return tuple(_seed_for(root, seed) for root, seed in zip(roots, seeds, strict=True))
+
+
+def _on_blocks(run_engine: Callable[..., Any]) -> Callable[..., Any]:
+    """`plain.backward(seed)` and `torch.autograd.backward` never ask a DistTensor, so this sits below them."""
+
+    @functools.wraps(run_engine)
+    def run(
+        roots: Any, seeds: Any, retain_graph: Any, create_graph: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if any(type(tensor) is DistTensor for group in (roots, seeds, inputs) for tensor in group):
+            seeds = _local_seeds(roots, seeds, bool(create_graph))
+            roots, inputs = tuple(map(_current_block, roots)), tuple(map(_current_block, inputs))
+        return run_engine(roots, seeds, retain_graph, create_graph, inputs, *args, **kwargs)
+
+    return run
+
+
+_internals.intercept_engine(_on_blocks)
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    is_single = isinstance(value, Tensor | torch.autograd.graph.GradientEdge)
+    return (value,) if is_single else tuple(value)
+
+
+@handler([torch.autograd.grad])
+def _grad_of_blocks(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """torch hands every argument but the first two on by keyword."""
+    if kwargs.get("is_grads_batched"):
+        raise bypasses.unsupported("is_grads_batched, which uses vmap,")
+    roots, inputs = _as_tuple(args[0]), args[1]
+    seeds = (None,) * len(roots) if kwargs.get("grad_outputs") is None else _as_tuple(kwargs["grad_outputs"])
+    if len(seeds) != len(roots):
+        raise RuntimeError(f"got {len(roots)} tensors and {len(seeds)} gradients")
+    for root, seed in zip(roots, seeds, strict=True):
+        if seed is None and isinstance(root, DistTensor) and root.requires_grad and root.numel() != 1:
+            raise RuntimeError("grad can be implicitly created only for scalar outputs")
+    seeds = tuple(
+        torch.ones_like(root) if seed is None and isinstance(root, DistTensor) else seed
+        for root, seed in zip(roots, seeds, strict=True)
+    )
+    kwargs = {**kwargs, "grad_outputs": _local_seeds(roots, seeds, bool(kwargs.get("create_graph")))}
+    wanted = dict(inputs) if isinstance(inputs, Mapping) else _as_tuple(inputs)
+    found = func(tuple(map(_current_block, roots)), map_leaves(DistTensor, _current_block, wanted), **kwargs)
+
+    def as_input(gradient: Tensor | None, source: Any) -> Tensor | None:
+        return (
+            wrap_gradient(gradient, source._spec) if gradient is not None and type(source) is DistTensor else gradient
+        )
+
+    if isinstance(wanted, dict):
+        return type(found)((name, as_input(gradient, wanted[name])) for name, gradient in found.items())
+    return tuple(map(as_input, found, wanted))
+
+
+def grad(
+    outputs: Tensors,
+    inputs: Tensors,
+    grad_outputs: Tensor | Sequence[Tensor | None] | None = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    only_inputs: bool = True,
+    allow_unused: bool | None = None,
+    is_grads_batched: bool = False,
+    materialize_grads: bool = False,
+    *,
+    no_grad_vars: Tensors | None = None,
+) -> tuple[Tensor | None, ...]:
+    """`torch.autograd.grad`, in which no gradient flows through the tensors of `no_grad_vars`, plain or distributed.
+
+    An input that is reached only through them counts as unused. It communicates as backward does.
+    """
+    blocked = () if no_grad_vars is None else _as_tuple(no_grad_vars)
+    if len(leaves(Tensor, blocked)) != len(blocked):
+        raise ValueError(f"no_grad_vars takes a tensor or a list of tensors, not {no_grad_vars!r}")
+    with contextlib.ExitStack() as hooks:
+        for block in map(_current_block, blocked):
+            if block.grad_fn is not None:
+                stop = functools.partial(_without, block.output_nr)
+                hooks.callback(block.grad_fn.register_prehook(stop).remove)
+        options = (retain_graph, create_graph, only_inputs, allow_unused, is_grads_batched, materialize_grads)
+        return torch.autograd.grad(outputs, inputs, grad_outputs, *options)
+
+
+def _without(position: int, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    return (*gradients[:position], None, *gradients[position + 1 :])

@@ -1,0 +1,220 @@
+"""The verbs that give a tensor a layout: `shard_tensor`, `from_local` and `reshard`."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+from torch import Tensor
+
+from shardwise import _internals
+from shardwise._comm import collectives, world
+from shardwise._comm.mesh import ProcessMesh, grid_of
+from shardwise._layout.cut import Cut, Factor, canonical
+from shardwise._layout.grid import Grid
+from shardwise._layout.layout import Layout
+from shardwise._layout.parse import DimRequest, LayoutLike, Request, assemble, cut_for, parse_layout, read_request
+from shardwise._layout.strides import dense_strides, order_of
+from shardwise._reshard.run import in_order, my_coordinate, my_peers, route
+from shardwise._tensor import convert, memory, meshes, outside
+from shardwise._tensor.dist_attr import DistAttr
+from shardwise._tensor.dist_tensor import DistTensor, wrap
+from shardwise._tensor.links import Pending, settle
+from shardwise._tensor.moves import carried
+from shardwise._tensor.spec import Spec
+
+
+def shard_tensor(
+    data: Any,
+    mesh: ProcessMesh | None = None,
+    layout: LayoutLike | None = None,
+    *,
+    dist_attr: DistAttr | None = None,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | int | None = None,
+    requires_grad: bool | None = None,
+) -> DistTensor:
+    """Cut a tensor, Parameter, array or list that all ranks hold. A rank copies its own block, with no communication.
+
+    `layout` has a placement per mesh dim, or a spec per tensor dim. The result lies on the rank's
+    device unless `device` names another or the data is on `meta`. A leaf gives a new leaf (a Parameter
+    for a Parameter); a tensor with a history keeps it.
+    """
+    if dist_attr is not None:
+        if mesh is not None or layout is not None or not isinstance(dist_attr, DistAttr):
+            raise ValueError("shard_tensor takes either a mesh and a layout, or a DistAttr as dist_attr")
+        mesh, layout = dist_attr.process_mesh, dist_attr.sharding_specs
+    if mesh is None or layout is None:
+        raise ValueError('shard_tensor needs a mesh and a layout, as in shard_tensor(x, mesh, ["dp", None])')
+    whole = _as_tensor(data, dtype)
+    target = parse_layout(grid_of(mesh), whole.shape, layout)
+    target = target if target.shape else target.reduced()
+    place = torch.device(device) if device is not None else whole.device if whole.is_meta else world.device()
+    keeps_history = not whole.is_leaf and requires_grad is not False
+    if keeps_history or isinstance(whole, DistTensor):
+        result = convert.resharded((whole if keeps_history else whole.detach()).to(place, dtype), target)
+    else:
+        result = _cut(whole.detach(), target, place, dtype or whole.dtype)
+    if not keeps_history:
+        result.requires_grad_(whole.requires_grad if requires_grad is None else requires_grad)
+    if isinstance(data, torch.nn.Parameter):
+        vars(result).update(memory.user_attributes(data), _is_param=True)
+    return result
+
+
+def _as_tensor(data: Any, dtype: torch.dtype | None) -> Tensor:
+    if isinstance(data, Tensor):
+        return _strided(data, "shard_tensor")
+    if isinstance(data, numpy.ndarray) and (not data.flags.writeable or min(data.strides, default=0) < 0):
+        data = data.copy()  # torch cannot view these
+    try:
+        return torch.as_tensor(data, dtype=None if isinstance(data, numpy.ndarray) else dtype, device="cpu")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(
+            f"shard_tensor takes a tensor, an array or nested lists of numbers, not this {type(data).__name__}: {error}"
+        ) from None
+
+
+def _strided(tensor: Any, verb: str) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        raise ValueError(f"{verb} takes a tensor, not {type(tensor).__name__}; make one with torch.as_tensor")
+    if not meshes.is_strided(tensor):
+        raise ValueError(f"{verb} cannot cut a sparse or nested tensor; make it dense, or use it as a plain operand")
+    return tensor
+
+
+def _cut(whole: Tensor, target: Layout, device: torch.device, dtype: torch.dtype) -> DistTensor:
+    order = order_of(whole.shape, whole.stride())
+    shape = target.local_shape(my_coordinate(target.grid))
+    block = allocate_block(target, dense_strides(shape, order), dtype, device)
+    if collectives.has_values(block):
+        block.copy_(route(target.replicated(), target)(whole))
+    return wrap(block, Spec.dense(target, dtype, order), Pending(block, target) if target.partial else None)
+
+
+def allocate_block(layout: Layout, strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """This rank's block, uninitialised. Outside the mesh it takes no memory."""
+    shape = layout.local_shape(my_coordinate(layout.grid))
+    if layout.grid.coordinate(world.rank()) is None:
+        return _internals.fake_empty(shape, strides, dtype, torch.empty(0, device=device).device)
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def reshard(x: Tensor, mesh: ProcessMesh, layout: LayoutLike) -> DistTensor:
+    """A copy of `x`, plain or distributed, in another layout or on another mesh. It is differentiable.
+
+    The ranks of both meshes communicate, with the cheapest collective within one mesh and point to point between two.
+    """
+    return convert.resharded(x, parse_layout(grid_of(mesh), _strided(x, "reshard").shape, layout))
+
+
+class _Held(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool
+
+
+def from_local(
+    local: Tensor, mesh: ProcessMesh, layout: LayoutLike, *, shape: Sequence[int] | None = None
+) -> DistTensor:
+    """Join the ranks' blocks, which may be uneven, into a DistTensor. It is differentiable.
+
+    The ranks exchange their blocks' shapes, unless `shape` gives the global one for the layout's own
+    boundaries. Replicas are trusted to be equal. A contiguous block is shared, not copied. A rank
+    outside the mesh passes any tensor with as many dims.
+    """
+    if isinstance(_strided(local, "from_local"), DistTensor):
+        raise ValueError("from_local takes this rank's plain block, not a DistTensor; use reshard to change a layout")
+    grid = grid_of(mesh)
+    is_member = mesh.coordinate is not None
+    held = _Held(tuple(local.shape), local.dtype, local.requires_grad and torch.is_grad_enabled())
+    if shape is None:
+        read_request(grid, local.ndim, layout)
+        everyone = collectives.gather_objects(held, grid.ranks) if is_member else None
+        everyone = outside.tell_outsiders(grid, f"from_local {layout}", everyone)
+        target, held = _layout_of_blocks(grid, layout, everyone), everyone[0]
+    else:
+        target = parse_layout(grid, shape, layout)
+        if is_member and target.local_shape(my_coordinate(grid)) != local.shape:
+            raise ValueError(
+                f"rank {world.rank()} holds a block of shape {list(local.shape)}, but {target} gives it "
+                f"{list(target.local_shape(my_coordinate(grid)))}; leave out shape= to take the blocks as they are"
+            )
+    if not is_member and collectives.has_values(local):
+        strides = dense_strides(target.local_shape(my_coordinate(grid)))
+        local = allocate_block(target, strides, held.dtype, local.device).requires_grad_(held.requires_grad)
+    return join_blocks(local, target)
+
+
+def join_blocks(local: Tensor, layout: Layout) -> DistTensor:
+    """`from_local` for a known layout, with no checks."""
+    spec = Spec.dense(layout, local.dtype)
+    if not layout.partial:
+        block = in_order(local, None)
+        return wrap(block.view_as(block) if block.requires_grad and torch.is_grad_enabled() else block.detach(), spec)
+    block = in_order(_with_share_of_gradient(local, layout), None, copy=True)
+    result = wrap(block, spec, Pending(block, layout))
+    return result if layout.shape else settle(result)
+
+
+def _with_share_of_gradient(term: Tensor, layout: Layout) -> Tensor:
+    """Every term of a pending reduction receives the result's gradient, which is right only for a sum."""
+    if layout.op == "sum" or not (term.requires_grad and torch.is_grad_enabled()):
+        return term
+    ranks = my_peers(layout.grid, layout.partial)
+    share: Tensor | float = 1 / len(ranks)
+    if layout.op != "avg":
+        extreme = term.detach().clone()
+        collectives.all_reduce(extreme, ranks, layout.op)
+        winners = (term.detach() == extreme).to(term.dtype)
+        ties = winners.clone()
+        collectives.all_reduce(ties, ranks)
+        share = winners / ties
+
+    def scale(gradient: Tensor) -> Tensor:
+        return gradient * share
+
+    return carried(term, lambda block: block, scale, scale)
+
+
+def _layout_of_blocks(grid: Grid, layout: LayoutLike, blocks: list[_Held]) -> Layout:
+    first = blocks[0]
+    for rank, block in zip(grid.ranks, blocks, strict=True):
+        if (len(block.shape), *block[1:]) != (len(first.shape), *first[1:]):
+            raise ValueError(
+                f"from_local got {_describe(first)} on rank {grid.ranks[0]} but {_describe(block)} on rank {rank}; "
+                "the blocks must agree in their number of dims, dtype and requires_grad"
+            )
+    request: Request = read_request(grid, len(first.shape), layout)
+    held = dict(zip(grid.peers((0,) * grid.ndim, range(grid.ndim)), blocks, strict=True))
+    found = [_cut_of_blocks(grid, dim, asked, held) for dim, asked in enumerate(request.dims)]
+    result = assemble(grid, [size for size, _ in found], [cut for _, cut in found], request)
+    for coordinate, block in held.items():
+        if result.local_shape(coordinate) != block.shape:
+            raise ValueError(
+                f"the blocks do not tile a tensor in the layout {list(layout)}: rank {grid.rank_at(coordinate)} holds "
+                f"{list(block.shape)} where {list(result.local_shape(coordinate))} would fit the others; "
+                "only dims that the layout cuts may differ in size"
+            )
+    return result
+
+
+def _describe(block: _Held) -> str:
+    return f"{list(block.shape)} {block.dtype}{' that requires grad' if block.requires_grad else ''}"
+
+
+def _cut_of_blocks(grid: Grid, dim: int, asked: DimRequest, held: dict[tuple[int, ...], _Held]) -> tuple[int, Cut]:
+    if asked.exact is not None:
+        size = math.prod(factor.size for factor in asked.exact)
+        return size, cut_for(grid, dim, size, asked)
+    axes = tuple(axis for axis in asked.axes if grid.shape[axis] > 1)
+    ways = tuple(grid.shape[axis] for axis in axes)
+    places = [dict(zip(axes, index, strict=True)) for index in itertools.product(*map(range, ways))]
+    lengths = [held[tuple(place.get(axis, 0) for axis in range(grid.ndim))].shape[dim] for place in places]
+    bounds = (0, *itertools.accumulate(length // asked.parts for length in lengths))
+    factor = Factor(bounds[-1], axes, ways, bounds if axes else ())
+    return asked.parts * factor.size, canonical([Factor(asked.parts), factor])

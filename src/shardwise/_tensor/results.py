@@ -1,0 +1,189 @@
+"""From a kernel's local results to DistTensors with one device's shapes, strides and aliasing."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise import _internals
+from shardwise._layout.grid import Coordinate
+from shardwise._layout.layout import Layout
+from shardwise._layout.strides import Order, is_dense, order_of
+from shardwise._reshard.run import in_order, my_coordinate
+from shardwise._rules.arguments import leaves, replace_leaves
+from shardwise._rules.infer import Inference
+from shardwise._rules.rule import Each, Rule
+from shardwise._tensor.call import Call, Op
+from shardwise._tensor.dist_tensor import DistTensor, wrap
+from shardwise._tensor.links import Link, Mirror, Pending, resolve_together, settle
+from shardwise._tensor.moves import Move, sum_second_gradients
+from shardwise._tensor.spec import Fit, Spec
+
+
+def terms_of(op: Op, rule: Rule, result: Any) -> list[int]:
+    """For each tensor of a result, the index of the rule's output that describes it."""
+    declared = rule.outputs
+    groups = [len(leaves(Tensor, item)) for item in (result if isinstance(result, tuple | list) else [result])]
+    count = sum(groups)
+    if len(declared) == 1 and (isinstance(declared[0], Each) or isinstance(result, list)):
+        return [0] * count
+    if len(groups) != len(declared):
+        groups = [size for size in groups if size]
+    if len(groups) == len(declared):
+        return [term for term, size in enumerate(groups) for _ in range(size)]
+    if count == len(declared):
+        return list(range(count))
+    raise ValueError(
+        f"{op.title} returned {count} tensors, but its rule '{rule}' describes {len(declared)}; "
+        "give one term for each, or [term] for a list"
+    )
+
+
+def output_layout(op: Op, rule: Rule, inference: Inference, term: int, block: Tensor, place: Coordinate) -> Layout:
+    """The sizes of cut dims follow from the rule, and those of whole dims from the block."""
+    cuts, partial = inference.outputs[term]
+    if block.ndim == len(cuts):
+        shape = [math.prod(factor.size for factor in cut) if cut else size for cut, size in zip(cuts, block.shape)]
+        layout = Layout(inference.inputs[0].grid, shape, cuts, partial, rule.reduction)
+        if layout.local_shape(place) == block.shape:
+            return layout
+    raise ValueError(
+        f"{op.title} returned a block of shape {list(block.shape)}, which does not fit its rule "
+        f"'{rule}' for inputs {inference.inputs}; mend the rule"
+    )
+
+
+class Results:
+    """The outputs of one plan. Their specs are worked out from the first results, and then only confirmed."""
+
+    def __init__(self, op: Op, rule: Rule, inference: Inference, specs: list[Spec]) -> None:
+        self.op, self.rule, self.inference, self.specs = op, rule, inference, specs
+        self.grid = specs[0].layout.grid
+        self._seen: dict[int, tuple[object, Spec]] = {}
+        self._predicted: list[Order] | None = None
+        self._usual: tuple[Any, Any, Any, Spec] | None = None
+
+    def known_spec(self, result: Any) -> Spec | None:
+        """The spec of a lone result that needs nothing but wrapping."""
+        usual = self._usual
+        if usual and type(result) is Tensor and result.dtype is usual[0]:
+            return usual[3] if result.stride() == usual[1] and result.shape == usual[2] else None
+        return None
+
+    def wrap(self, call: Call, blocks: list[Tensor], moves: Mapping[int, Move], result: Any) -> Any:
+        spec = self.known_spec(result)
+        if spec is not None and not self.rule.is_view and result is not blocks[0]:
+            return wrap(result, spec)
+        found = leaves(Tensor, result)
+        if not found:
+            return result
+        view_link = self._link_to(call, blocks, moves, 0) if self.rule.is_view else None
+        outputs: list[Tensor] = []
+        for index, (block, term) in enumerate(zip(found, terms_of(self.op, self.rule, result), strict=True)):
+            same = next((position for position, given in enumerate(blocks) if given is block), None)
+            if self.rule.is_view:
+                spec = self._view_spec(index, term, block, bool(moves))
+                outputs.append(wrap(block, spec, view_link))
+                self._note_usual(result, block, spec)
+            elif same is not None and not self.inference.outputs[term].partial:
+                outputs.append(call.tensors[same])
+            else:
+                outputs.append(self._new_tensor(call, blocks, moves, result, index, term, block))
+        # Reading a scalar must be local, or `if rank == 0: print(loss)` would hang.
+        urgent = [t for t in outputs if isinstance(t, DistTensor) and (not t.ndim or self.rule.reduction != "sum")]
+        pending = [t for t in urgent if isinstance(t._link, Pending)]
+        resolve_together([t._link for t in pending if isinstance(t._link, Pending)])
+        for tensor in pending:
+            settle(tensor)
+        return replace_leaves(Tensor, result, outputs)
+
+    def _link_to(self, call: Call, blocks: list[Tensor], moves: Mapping[int, Move], position: int) -> Link | None:
+        """The link of a result that aliases the block of this operand."""
+        source = call.tensors[position]
+        if not isinstance(source, DistTensor):
+            return None
+        if position in moves and (self.rule.is_view or not moves[position].forward.is_empty):
+            return Mirror(settle(source), blocks[position], moves[position].target)
+        return source._link
+
+    def _new_tensor(
+        self,
+        call: Call,
+        blocks: list[Tensor],
+        moves: Mapping[int, Move],
+        result: Any,
+        index: int,
+        term: int,
+        block: Tensor,
+    ) -> DistTensor:
+        output = self.inference.outputs[term]
+        alias = next((i for i, given in enumerate(blocks) if _internals.same_storage(given, block)), None)
+        if alias is not None and (output.partial or self.rule.metas):
+            block, alias = block.clone(), None  # a pending sum owns its storage, and a copy is one on every rank
+        spec = self._spec(call, index, term, block)
+        if alias is not None:
+            loose = Spec(spec.layout, spec.strides, spec.dtype, fit=Fit.LOOSE)
+            return wrap(block, loose, self._link_to(call, blocks, moves, alias))
+        if spec.fit is Fit.DENSE:
+            block = in_order(block, spec.order)
+        if not output.partial:
+            self._note_usual(result, block, spec)
+            return wrap(block, spec)
+        if block.requires_grad and len(output.partial) > len(self.inference.carried):
+            if self.rule.reduction != "sum":
+                raise RuntimeError(f"{self.op.title}: a {self.rule.reduction} over ranks has no gradient; detach it")
+            sum_second_gradients(block, spec.layout.with_partial(set(output.partial) - set(self.inference.carried)))
+        return wrap(block, spec, Pending(block, spec.layout))
+
+    def _note_usual(self, result: Any, block: Tensor, spec: Spec) -> None:
+        # A user's op may alias an input in one call and not in the next.
+        if result is block and not spec.layout.partial and not self.op.has_user_rule:
+            self._usual = (block.dtype, block.stride(), block.shape, spec)
+
+    def _view_spec(self, index: int, term: int, block: Tensor, was_moved: bool) -> Spec:
+        seen = self._seen.get(index)
+        if seen is None:
+            meta = self.rule.metas[index]
+            fit = Fit.LOOSE if was_moved else self.specs[0].fit
+            seen = self._seen[index] = (None, Spec.like(meta, self._layout(term, block), fit))
+        return seen[1]
+
+    def _spec(self, call: Call, index: int, term: int, block: Tensor) -> Spec:
+        signature, seen = (block.dtype, block.stride(), block.shape, term), self._seen.get(index)
+        if seen is None or seen[0] != signature:
+            seen = self._seen[index] = (signature, self._new_spec(call, index, self._layout(term, block), block))
+        return seen[1]
+
+    def _layout(self, term: int, block: Tensor) -> Layout:
+        return output_layout(self.op, self.rule, self.inference, term, block, my_coordinate(self.grid))
+
+    def _new_spec(self, call: Call, index: int, layout: Layout, block: Tensor) -> Spec:
+        """All ranks must arrive at the same strides, and a thin block does not show the order of its dims."""
+        rule, worst_fit = self.rule, max(spec.fit for spec in self.specs)
+        if rule.metas:
+            return Spec(layout, rule.metas[index].stride(), block.dtype)
+        if not self.inference.cuts and worst_fit is not Fit.LOOSE and not any(s.layout.cut_axes for s in self.specs):
+            return Spec.like(block, layout)
+        is_thick = all(needed.thinnest > 1 for needed in self.inference.inputs)
+        if is_thick and worst_fit <= (Fit.GAPS if rule.orderly else Fit.DENSE):
+            return Spec.dense(layout, block.dtype, order_of(block.shape, block.stride()))
+        if rule.order is not None:
+            return Spec.dense(layout, block.dtype, rule.order)
+        if rule.orderly and all(is_dense(spec.shape, spec.strides) for spec in self.specs):
+            return Spec.dense(layout, block.dtype)
+        if self._predicted is None:
+            self._predicted = self._orders_on_meta(call) if self.op.is_torchs else []
+        order = self._predicted[index] if index < len(self._predicted) else ()
+        return Spec.dense(layout, block.dtype, order if len(order) == block.ndim else None)
+
+    def _orders_on_meta(self, call: Call) -> list[Order]:
+        args, kwargs = call.with_tensors([spec.operand().meta for spec in self.specs])
+        try:
+            with torch.no_grad():
+                return [order_of(t.shape, t.stride()) for t in leaves(Tensor, self.op.func(*args, **kwargs))]
+        except Exception:  # no meta kernel, or one that is stricter than the real one
+            return []

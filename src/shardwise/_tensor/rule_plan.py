@@ -1,0 +1,168 @@
+"""Run an op by its rule: move the inputs, call the kernel on the blocks, and give the results their layouts."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._comm import collectives, observer
+from shardwise._reshard.run import my_coordinate, my_peers
+from shardwise._rules.infer import Inference
+from shardwise._rules.rule import Blocks, Operand, Rule
+from shardwise._tensor import memo, outside
+from shardwise._tensor.call import Call, Op
+from shardwise._tensor.dist_tensor import DistTensor, block_of, wrap
+from shardwise._tensor.fallback import Fallback
+from shardwise._tensor.links import Mirror, note_write
+from shardwise._tensor.moves import Move
+from shardwise._tensor.results import Results
+from shardwise._tensor.spec import Spec
+
+
+class RulePlan:
+    def __init__(
+        self,
+        call: Call,
+        rule: Rule,
+        inference: Inference,
+        specs: list[Spec],
+        operands: list[Operand],
+        written: list[int],
+    ) -> None:
+        self.rule, self.specs, self.written = rule, specs, written
+        self.grid = grid = specs[0].layout.grid
+        self.results = Results(call.op, rule, inference, specs)
+        self.kernel: Callable[..., Any] = call.op.func
+        if rule.local is not None and (inference.cuts or rule.metas):
+            self.kernel = rule.local(Blocks(call.op.func, inference.cuts, inference.sizes, my_coordinate(grid)))
+
+        has_empty = any(layout.thinnest == 0 for layout in inference.inputs)
+        self.moves: dict[int, Move] = {}
+        for position, (spec, needed, arriving) in enumerate(zip(specs, inference.inputs, inference.gradients)):
+            move = Move(spec.layout, needed, arriving, None if rule.is_view else spec.order, has_empty)
+            is_differentiable = spec.dtype.is_floating_point or spec.dtype.is_complex
+            if rule.needs_copy or not (move.forward.is_empty and (move.backward.is_empty or not is_differentiable)):
+                self.moves[position] = move
+        self.gathers = [
+            observer.Gather(call.op.title, move.source, move.target, is_fallback=False)
+            for move in self.moves.values()
+            if move.source.cut_axes - move.target.cut_axes
+        ]
+        checked = [inference.inputs[i] for i, operand in enumerate(operands) if operand in rule.checked]
+        voting_axes = sorted({axis for layout in checked for axis in layout.cut_axes})
+        self.voters = my_peers(grid, voting_axes) if voting_axes else None
+        self.reports = outside.has_outsiders(grid) and call.op.has_user_rule
+        self.is_direct = not (self.moves or self.voters or self.reports)
+        self.is_simple_write = written == [0] and call.op.is_torchs and call.op.spelling.is_in_place
+        self.has_succeeded = False
+
+    def __call__(
+        self,
+        op: Op,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        tensors: list[Any],
+        local_args: Sequence[Any],
+        local_kwargs: dict[str, Any],
+    ) -> Any:
+        if self.is_direct and self.has_succeeded:
+            first = tensors[0]
+            if not self.written:
+                result = self.kernel(*local_args, **local_kwargs)
+                spec = self.results.known_spec(result)
+                if spec is not None:
+                    if not self.rule.is_view:
+                        return first if result is block_of(first) else wrap(result, spec)
+                    if first._link is None:
+                        return wrap(result, spec)
+                return self.results.wrap(Call(op, args, kwargs, tensors), list(map(block_of, tensors)), {}, result)
+            if self.is_simple_write and type(first) is DistTensor and first._link is None:
+                result = self.kernel(*local_args, **local_kwargs)
+                note_write(first._local, None)
+                return first if result is first._local else result
+        return self._run(Call(op, args, kwargs, tensors))
+
+    def _run(self, call: Call) -> Any:
+        if observer.active:
+            for gather in self.gathers:
+                observer.announce(gather)
+        blocks, mirrors = self._prepare(call.tensors)
+        args, kwargs = call.with_tensors(blocks)
+        run = functools.partial(self.kernel, *args, **kwargs)
+        if self.reports:
+            run = functools.partial(outside.run_and_report, call.op.title, self.grid, blocks, self.written, run)
+        try:
+            result = self._run_and_vote(run, blocks[0]) if self.voters else run()
+        except _FailedSomewhere:
+            # Whole tensors raise one device's error, with global indices, on every rank.
+            return Fallback(call, self.grid).run_on_members(call)
+        except (RuntimeError, ValueError, IndexError) as error:
+            if not self.has_succeeded and call.op.is_torchs:
+                _raise_with_global_shapes(call, error)
+            raise
+        for position in self.written:
+            tensor = call.tensors[position]
+            if position in mirrors:
+                mirrors[position].write_back()
+            elif isinstance(tensor, DistTensor):
+                note_write(tensor._local, tensor._link)
+        wrapped = self.results.wrap(call, blocks, self.moves, result)
+        self.has_succeeded = True
+        return wrapped
+
+    def _prepare(self, tensors: list[Tensor]) -> tuple[list[Tensor], dict[int, Mirror]]:
+        blocks, mirrors = list(map(block_of, tensors)), {}
+        for position in self.written:
+            link = getattr(tensors[position], "_link", None)
+            if isinstance(link, Mirror):
+                link.check_writable(blocks[position])
+        for position, move in self.moves.items():
+            source, block = tensors[position], blocks[position]
+            if position in self.written:
+                blocks[position] = move(block, fresh=True)
+                base = source if isinstance(source, DistTensor) else wrap(source, self.specs[position])
+                mirrors[position] = Mirror(base, blocks[position], move.target)
+                mirrors[position].check_writable(block)
+            else:
+                blocks[position] = move(block, fresh=True) if self.rule.is_view else memo.moved(source, block, move)
+        return blocks, mirrors
+
+    def _run_and_vote(self, run: Callable[[], Any], sample: Tensor) -> Any:
+        # A CUDA kernel's failure ends its process, and so the job; waiting to see would stall the stream.
+        if not (sample.is_cpu and collectives.has_values(sample)):
+            return run()
+        result, failed = None, False
+        try:
+            result = run()
+        except (RuntimeError, ValueError, IndexError):
+            failed = True
+        if collectives.any_rank(failed, self.voters or ()):
+            raise _FailedSomewhere
+        return result
+
+
+class _FailedSomewhere(Exception):
+    pass
+
+
+def _raise_with_global_shapes(call: Call, local_error: Exception) -> None:
+    """A kernel refused its blocks. If it refuses zeros of the global shapes alike, that is the message to show."""
+    if isinstance(local_error, torch.OutOfMemoryError) or not all(
+        map(collectives.has_values, map(block_of, call.tensors))
+    ):
+        return
+    try:
+        zeros = [torch.zeros(t.shape, dtype=t.dtype, device=t.device) for t in call.tensors]
+    except RuntimeError:
+        return
+    args, kwargs = call.with_tensors(zeros)
+    try:
+        call.op.func(*args, **kwargs)
+    except type(local_error) as error:
+        raise error from None
+    except Exception:
+        return

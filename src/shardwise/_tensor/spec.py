@@ -1,0 +1,63 @@
+"""All that ranks agree on about a DistTensor, as one interned object. Plans are keyed on it."""
+
+from __future__ import annotations
+
+import enum
+from weakref import WeakValueDictionary
+
+import torch
+
+from shardwise._layout.layout import Layout
+from shardwise._layout.strides import Order, dense_strides, is_dense, order_of
+from shardwise._rules.rule import Operand
+
+_interned: WeakValueDictionary[object, Spec] = WeakValueDictionary()
+
+
+class Fit(enum.IntEnum):
+    """How well every rank's block follows the global strides. A rank cannot see the others', so this is tracked."""
+
+    DENSE = 0  # in the same order, with no gaps
+    GAPS = 1  # in the same order, as after slicing or expanding
+    LOOSE = 2  # in any order
+
+
+class Spec:
+    """A layout, with the strides, offset and dtype that the tensor has on one device."""
+
+    layout: Layout
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    fit: Fit
+    shape: torch.Size
+    order: Order
+
+    def __new__(
+        cls, layout: Layout, strides: tuple[int, ...], dtype: torch.dtype, offset: int = 0, fit: Fit = Fit.DENSE
+    ) -> Spec:
+        order = order_of(layout.shape, strides)
+        if fit is Fit.DENSE and not is_dense(layout.shape, strides, order):
+            fit = Fit.GAPS
+        key = (layout, strides, offset, dtype, fit)
+        spec = _interned.get(key)
+        if spec is None:
+            spec = _interned[key] = super().__new__(cls)
+            spec.layout, spec.strides, spec.offset, spec.dtype, spec.fit = key
+            spec.shape, spec.order = torch.Size(layout.shape), order
+        return spec
+
+    @staticmethod
+    def dense(layout: Layout, dtype: torch.dtype, order: Order | None = None, fit: Fit = Fit.DENSE) -> Spec:
+        return Spec(layout, dense_strides(layout.shape, order), dtype, fit=fit)
+
+    @staticmethod
+    def like(tensor: torch.Tensor, layout: Layout, fit: Fit = Fit.DENSE) -> Spec:
+        """With the strides of `tensor`, which has the global shape."""
+        return Spec(layout, tensor.stride(), tensor.dtype, int(tensor.storage_offset()), fit)
+
+    def with_layout(self, layout: Layout) -> Spec:
+        return Spec(layout, self.strides, self.dtype, self.offset, self.fit)
+
+    def operand(self) -> Operand:
+        return Operand(self.layout, self.strides, self.offset, self.dtype, self.fit is Fit.DENSE)
