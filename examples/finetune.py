@@ -1,0 +1,128 @@
+"""Fine-tune an unmodified Hugging Face model across ranks.
+
+`python examples/finetune.py` trains on one device first, then starts the ranks and compares the two runs.
+Under `shardwise run` or `torchrun` it only trains across the ranks.
+"""
+
+import argparse
+import json
+import math
+import os
+import pathlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tqdm import tqdm
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, logging
+
+import corpus
+import report
+import shardwise as sw
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def llama_plan(config: Any) -> dict[str, Any]:
+    """Megatron's cuts. A key-value head and its group of query heads stay on one rank."""
+    head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    group = head * config.num_attention_heads // config.num_key_value_heads
+    return {
+        "model.embed_tokens": {"vocab": "tp"},
+        "lm_head": {"vocab": "tp"},
+        "**.q_proj": {"column": "tp", "unit": group},
+        "**.k_proj": {"column": "tp", "unit": head},
+        "**.v_proj": {"column": "tp", "unit": head},
+        "**.o_proj": {"row": "tp", "unit": group},
+        "**.gate_proj": {"column": "tp"},
+        "**.up_proj": {"column": "tp"},
+        "**.down_proj": {"row": "tp"},
+    }
+
+
+def train(model: torch.nn.Module, batches: list[torch.Tensor], label: str) -> report.Run:
+    """The same loop for one device and for a mesh."""
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr=5e-5)
+    torch.manual_seed(0)
+    losses = []
+    for ids in tqdm(batches, desc=label, unit="step", disable=sw.rank() != 0):
+        with report.Traffic() as traffic:
+            loss = model(ids, labels=ids, use_cache=False).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        losses.append(loss.item())
+    return report.measure(losses, optimizer, traffic)
+
+
+def main() -> None:
+    options = parse_options()
+    text = corpus.read_text(options.text, options.encoding)
+    model, tokenize = load(options)
+    batches = corpus.make_batches(tokenize(text), options.steps, options.batch, options.sequence)
+
+    if "RANK" not in os.environ:
+        baseline = train(model.to(sw.device()), list(batches.to(sw.device())), "one device")
+        launcher = [sys.executable, "-m", "shardwise", "run", "-n", str(math.prod(options.mesh.values()))]
+        os.execv(sys.executable, [*launcher, *sys.argv, "--model", options.model, "--baseline", json.dumps(baseline)])
+
+    mesh = sw.init_mesh(**options.mesh)
+    model = sw.parallelize(model, mesh, llama_plan(model.config))
+    run = train(model, [sw.shard_tensor(ids, mesh, ["dp", None]) for ids in batches], f"{mesh.size()} ranks")
+    report.show(run, options.baseline, model.config.num_hidden_layers)
+
+
+def load(options: argparse.Namespace) -> tuple[Any, Callable[[str], list[int]]]:
+    logging.disable_progress_bar()
+    if options.model != "random":
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(options.model)
+            model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+        except (OSError, ValueError) as error:
+            reason = f"Cannot load {options.model} from the hub or from disk: {str(error).splitlines()[0]}"
+            if options.model != DEFAULT_MODEL:
+                raise SystemExit(f"{reason}\nCheck the name and the connection, or use --model random.") from None
+            print(f"{reason}\nTraining a small random model instead.", file=sys.stderr)
+            options.model = "random"
+        else:
+            if not hasattr(model.config, "num_key_value_heads"):
+                raise SystemExit(f"{options.model} is not built like a Llama; write a plan for it (docs/plans.md)")
+            return model, lambda text: tokenizer(text, verbose=False).input_ids
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 256, "hidden_size": 144, "intermediate_size": 384, "num_hidden_layers": 2}
+    config = LlamaConfig(**sizes, num_attention_heads=9, num_key_value_heads=3, tie_word_embeddings=True)
+    return AutoModelForCausalLM.from_config(config), lambda text: list(text.encode())
+
+
+def positive(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
+
+
+def mesh_sizes(text: str) -> dict[str, int]:
+    sizes = {name.strip(): size for name, _, size in (entry.partition("=") for entry in text.split(","))}
+    if not sizes.keys() <= {"dp", "tp"}:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a mesh; write tp=2, dp=2 or dp=2,tp=2")
+    return {name: positive(sizes.get(name, "1")) for name in ("dp", "tp")}
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="a Llama-like model's hub name or folder, or 'random'")
+    parser.add_argument("--mesh", type=mesh_sizes, default="tp=2", help="such as dp=2,tp=2 (default: tp=2)")
+    parser.add_argument("--text", type=pathlib.Path, metavar="FILE", help="default: Python's reference topics")
+    parser.add_argument("--encoding", default="utf-8", help="of FILE, if it has no byte order mark (default: utf-8)")
+    parser.add_argument("--steps", type=positive, default=10)
+    parser.add_argument("--batch", type=positive, default=4, help="rows in a step, over all ranks")
+    parser.add_argument("--sequence", type=positive, default=128, help="tokens in a row")
+    parser.add_argument("--baseline", type=json.loads, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.sequence < 2:
+        parser.error("--sequence must be at least 2, so that there is a next token to predict")
+    return options
+
+
+if __name__ == "__main__":
+    main()
