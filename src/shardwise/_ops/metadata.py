@@ -22,7 +22,8 @@ from shardwise._tensor.spec import Fit, Spec
 
 
 def _pair(args: Any, kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    tensor, other = [*args, *kwargs.values()]
+    given = [*args, *kwargs.values()]
+    tensor, other = values
     return tensor, other
 
 
