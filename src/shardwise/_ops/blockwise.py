@@ -51,6 +51,11 @@ def local_indices(indices: Tensor, runs: Sequence[Run]) -> tuple[Tensor, Tensor]
     return positions, is_mine
 
 
+def indices_in(runs: Sequence[Run], device: torch.device) -> Tensor:
+    """The global indices that a rank holds, in the order of its block."""
+    return torch.cat([torch.arange(start, stop, device=device) for start, stop in runs or [(0, 0)]])
+
+
 def require_in_range(indices: Tensor, size: int, message: str) -> None:
     """Masking would hide an index that no rank holds. On CUDA this is a device-side assertion, as on one device."""
     is_valid = (indices >= 0) & (indices < size)
