@@ -6,7 +6,9 @@ from shardwise._comm.world import device, rank, world_size
 from shardwise._layout.placements import Partial, Replicate, Shard
 from shardwise._ops.check_rule import check_rule
 from shardwise._ops.custom import register_rule
+from shardwise._ops.factories import arange, empty, full, ones, rand, randn, zeros
 from shardwise._ops.local_map import local_map
+from shardwise._ops.streams import random_mode
 from shardwise._parallel.parallelize import parallelize
 from shardwise._tensor.backward import grad
 from shardwise._tensor.create import from_local, reshard, shard_tensor
@@ -20,17 +22,25 @@ __all__ = [
     "ProcessMesh",
     "Replicate",
     "Shard",
+    "arange",
     "barrier",
     "check_rule",
     "device",
+    "empty",
     "from_local",
+    "full",
     "grad",
     "init_mesh",
     "local_map",
+    "ones",
     "parallelize",
+    "rand",
+    "randn",
+    "random_mode",
     "rank",
     "register_rule",
     "reshard",
     "shard_tensor",
     "world_size",
+    "zeros",
 ]
