@@ -44,6 +44,13 @@ def set_version(tensor: Tensor, version: int) -> None:
     _C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
 
+def as_new(tensor: Tensor) -> Tensor:
+    """For a tensor that was just made by filling it: at version 0, like any op's result."""
+    if not tensor.is_inference():
+        set_version(tensor, 0)
+    return tensor
+
+
 def root_of(tensor: Tensor) -> Tensor:
     """The tensor that owns a view's autograd history."""
     return tensor if tensor._base is None else tensor._base

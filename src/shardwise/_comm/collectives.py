@@ -134,10 +134,10 @@ def broadcast(tensor: Tensor, ranks: Ranks, source: int | None = None) -> None:
     """Overwrite `tensor` with that of `source`, by default the first of `ranks`."""
     if len(ranks) == 1 or not tensor.numel():
         return
-    root, values = ranks[0] if source is None else source, tensor.detach()
+    root, values = ranks[0] if source is None else source, tensor.data
     buffer = _packed(values)
     _run("broadcast", ranks, lambda t, group: dist.broadcast(t, root, group), _movable(buffer.view(-1)))
-    if buffer is not values:
+    if buffer is not values and root != world.rank():
         values.copy_(buffer)
 
 

@@ -53,7 +53,7 @@ def _assigns_to_a_view(x: Operand, index: Any, value: Any) -> bool:
 def assign(x: Tensor, index: Any, value: Any) -> None:
     """with integers and slices, a copy into a view of each rank's block"""
     items = spelled_out(index, x.ndim)
-    view = x[tuple(map(_as_slice, items))] if items else x
+    view = x if all(item == slice(None) for item in items) else x[tuple(map(_as_slice, items))]
     if not isinstance(value, Tensor):
         view.fill_(value)
         return

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from shardwise._comm import collectives, world
+from shardwise._internals import as_new
 from shardwise._layout.grid import Coordinate, Grid
 from shardwise._layout.layout import Layout
 from shardwise._layout.strides import Order, dense_strides, is_dense
@@ -39,7 +40,7 @@ def in_order(tensor: Tensor, order: Order | None, copy: bool = False) -> Tensor:
         return tensor
     if order is None or list(order) == sorted(order):
         return tensor.clone(memory_format=torch.contiguous_format)
-    return tensor.new_empty_strided(tensor.shape, dense_strides(tensor.shape, order)).copy_(tensor)
+    return as_new(tensor.new_empty_strided(tensor.shape, dense_strides(tensor.shape, order)).copy_(tensor))
 
 
 class Route:
@@ -56,7 +57,7 @@ class Route:
         owned = False
         for step in self._steps:
             block, owned = step(block, owned, order)
-        return in_order(block, order, copy=not owned) if fresh else block
+        return as_new(in_order(block, order, copy=not owned).detach()) if fresh else block
 
 
 def route(source: Layout, target: Layout) -> Route:

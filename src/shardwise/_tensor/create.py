@@ -92,7 +92,7 @@ def _cut(whole: Tensor, target: Layout, device: torch.device, dtype: torch.dtype
     shape = target.local_shape(my_coordinate(target.grid))
     block = allocate_block(target, dense_strides(shape, order), dtype, device)
     if collectives.has_values(block):
-        block.copy_(route(target.replicated(), target)(whole))
+        _internals.as_new(block.copy_(route(target.replicated(), target)(whole)))
     return wrap(block, Spec.dense(target, dtype, order), Pending(block, target) if target.partial else None)
 
 

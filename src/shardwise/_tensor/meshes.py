@@ -90,7 +90,7 @@ def joined(tensor: Tensor, grid: Grid) -> DistTensor:
     is_member = grid.coordinate(world.rank()) is not None
 
     def lend(block: Tensor) -> Tensor:
-        return block if is_member else absent_block(target, block, spec.order)
+        return block if is_member else outside.follow_version(absent_block(target, block, spec.order), block)
 
     block = carried(guest._local, lend, functools.partial(transfer, source=target, target=source), lend)
     return wrap(block, Spec(target, spec.strides, spec.dtype, spec.offset, spec.fit))

@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import functools
 import hashlib
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -23,6 +24,7 @@ from shardwise._rules.arguments import leaves, map_leaves, replace_leaves
 from shardwise._tensor.call import Call
 
 _T = TypeVar("_T")
+_followed: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[Tensor, Tensor]] = weakref.WeakKeyDictionary()
 _serials: collections.Counter[tuple[int, ...]] = collections.Counter()
 
 
@@ -35,6 +37,21 @@ def no_values_here(what: str, grid: Grid) -> RuntimeError:
         f"{what} needs values, but rank {world.rank()} is outside the tensor's {grid} and has none; "
         "call shardwise.reshard on all ranks to move it to a mesh that holds this rank"
     )
+
+
+def follow_version(stand_in: Tensor, real: Tensor) -> Tensor:
+    """A tensor without values cannot share a real one's version counter, so backward copies the count first."""
+    if not real.is_inference() and not stand_in.is_inference():
+        counter = stand_in.detach()
+        counter.data = stand_in.new_empty(0)  # so that the entry ends with the stand-in's storage
+        _followed[stand_in.untyped_storage()] = counter, real
+        _internals.set_version(counter, _internals.version_of(real))
+    return stand_in
+
+
+def update_versions() -> None:
+    for counter, real in list(_followed.values()):
+        _internals.set_version(counter, _internals.version_of(real))
 
 
 class _DrawWatcher(_internals.TorchDispatchMode):

@@ -28,6 +28,8 @@ from shardwise._tensor.spec import Spec
 # Called with the op, its arguments, its keywords and its tensors, then the arguments and keywords with local blocks.
 Plan = Callable[[Op, Sequence[Any], dict[str, Any], list[Tensor], Sequence[Any], dict[str, Any]], Any]
 
+_WRITE_ONE_VALUE = {"fill", "zero", "masked_fill", "index_fill", "index_put", "setitem", "as_strided", "resize"}
+
 
 def make_plan(call: Call) -> Plan:
     if not any(type(tensor) is DistTensor for tensor in call.tensors):
@@ -38,6 +40,7 @@ def make_plan(call: Call) -> Plan:
     grid = meshes.common_grid(call)
     if meshes.needs_joining(call, grid):
         return _as_plan(functools.partial(meshes.run_joined, grid=grid))
+    _refuse_writes_to_broadcast_dims(call)
     if not all(map(meshes.is_strided, call.tensors)):
         return _as_plan(Fallback(call, grid))
     if call.kwargs.get("out") is not None and destinations.can_run_without_out(call):
@@ -62,6 +65,18 @@ def make_plan(call: Call) -> Plan:
     if call.op.can_open and fallback.has_work:
         return _as_plan(functools.partial(_open_up, fallback=fallback))
     return _as_plan(fallback)
+
+
+def _refuse_writes_to_broadcast_dims(call: Call) -> None:
+    """torch's own check sees only the block, in which such a dim may be thin, empty or copied apart."""
+    if not call.op.is_torchs or call.op.spelling.key in _WRITE_ONE_VALUE:
+        return
+    for tensor in filter(meshes.is_strided, call.op.written(Tensor, call.args, call.kwargs)):
+        if tensor.numel() and any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride())):
+            raise RuntimeError(
+                f"{call.op.title}: unsupported operation: more than one element of the written-to tensor refers to a "
+                "single memory location; clone() the tensor first"
+            )
 
 
 def spec_of(tensor: Tensor, grid: Grid) -> Spec:
