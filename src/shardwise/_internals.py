@@ -24,12 +24,14 @@ _autograd: Any = torch.autograd
 TensorBase: Any = _C.TensorBase
 FunctionBase: Any = _C._FunctionBase
 view_as_copy: Callable[..., Tensor] = torch.ops.aten._unsafe_view.default
+norms: Callable[..., Sequence[Tensor]] = torch._foreach_norm
 assert_later: Callable[[Tensor], None] = torch._assert_async
 make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
 current_graph_task: Callable[[], int] = _C._current_graph_task_id
 transforms_are_active: Callable[[], bool] = _C._are_functorch_transforms_active
 without_subclass_dispatch: Any = _C.DisableTorchFunctionSubclass
 with_subclass_dispatch: Any = _C._EnableTorchFunction
+no_torch_function: Any = _C._disabled_torch_function_impl
 
 
 # ---- tensors
@@ -168,6 +170,39 @@ def above_autograd() -> Iterator[None]:
     """Inside `__torch_dispatch__`: let ops track views and versions again, and reach `__torch_function__`."""
     with _C._EnableTorchFunction(), _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False):
         yield
+
+
+def schedule(node: Any, first: bool) -> None:
+    """Make a node run before, or else after, all others that are ready."""
+    node._set_sequence_nr(2**62 if first else 0)
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    """The running backward pass holds `callback`, and calls it if it succeeds."""
+    _autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def will_accumulate(accumulator: Any) -> bool:
+    """Whether the running pass adds to a leaf's `.grad`. Under `autograd.grad` torch refuses the question."""
+    try:
+        return bool(_C._will_engine_execute_node(accumulator))
+    except RuntimeError:
+        return False
+
+
+def gradient_hooks(leaf: Any) -> list[Any]:
+    return [*(leaf._backward_hooks or {}).values(), *(leaf._post_accumulate_grad_hooks or {}).values()]
+
+
+def saved_tensor_hooks_are_active() -> bool:
+    """Also if they are forbidden, as under torch.func."""
+    found = _C._autograd._top_saved_tensors_default_hooks(True)
+    return found is not None or not _C._autograd._saved_tensors_hooks_is_enabled()
+
+
+def run_step_hook_first(optimizer: Any, handle: Any) -> None:
+    """For a hook that runs after an optimizer's step."""
+    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)
 
 
 def forward_ad_is_active() -> bool:
