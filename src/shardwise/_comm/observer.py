@@ -45,6 +45,10 @@ class Observer:
     def op(self, call: OpCall, run: Callable[[], _T]) -> _T:
         return run()
 
+    def plain_op(self, call: OpCall, run: Callable[[], _T]) -> _T:
+        """A function that has a user's rule, called with plain tensors only."""
+        return run()
+
     def collective(self, event: Collective, run: Callable[[], _T]) -> _T:
         return run()
 
@@ -63,6 +67,14 @@ def observed(event: OpCall | Collective, run: Callable[[], _T]) -> _T:
     for observer in reversed(active):
         watch: Callable[..., _T] = observer.op if isinstance(event, OpCall) else observer.collective
         run = functools.partial(watch, event, run)
+    return run()
+
+
+def run_plain(func: Callable[..., Any], kernel: Callable[..., _T], args: Sequence[Any], kwargs: dict[str, Any]) -> _T:
+    """Call `kernel`, which computes `func` on plain tensors. torch itself shows such a call to nobody."""
+    run: Callable[[], _T] = functools.partial(kernel, *args, **kwargs)
+    for observer in reversed(active):
+        run = functools.partial(observer.plain_op, OpCall(getattr(func, "__name__", ""), func, args, kwargs), run)
     return run()
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from shardwise import _internals
+from shardwise._comm import observer
 from shardwise._rules import table
 from shardwise._rules.arguments import leaves
 from shardwise._rules.names import spelling_of
@@ -43,7 +44,9 @@ def register_rule(
     table.register([key_of(func)], table.Entry("user", declare))
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        return dispatch(func, args, kwargs) if leaves(DistTensor, (args, kwargs)) else func(*args, **kwargs)
+        if leaves(DistTensor, (args, kwargs)):
+            return dispatch(func, args, kwargs)
+        return observer.run_plain(func, func, args, kwargs)
 
     functools.update_wrapper(call, func, updated=())
     call.shardwise_kernel = func  # type: ignore[attr-defined]

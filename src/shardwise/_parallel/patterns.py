@@ -13,9 +13,14 @@ def matching(pattern: str, names: Iterable[str]) -> list[str]:
 
 def nearest(pattern: str, names: Collection[str]) -> list[str]:
     """Up to three patterns that do match, for an error message."""
-    folded = dict.fromkeys(re.sub(r"(?<![^.])\d+(?![^.])", "*", name) for name in names if name)
+    general = dict.fromkeys(folded(name) for name in names if name)
     # A missing prefix is the commonest slip, and a poor match for difflib.
-    return (matching(f"**.{pattern}", folded) or difflib.get_close_matches(pattern, folded, cutoff=0.2))[:3]
+    return (matching(f"**.{pattern}", general) or difflib.get_close_matches(pattern, general, cutoff=0.2))[:3]
+
+
+def folded(name: str) -> str:
+    """The name with `*` for each number in it, which it shares with its counterparts in repeated layers."""
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
 
 
 def _component_expression(component: str) -> str:

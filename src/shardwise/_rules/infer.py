@@ -41,6 +41,14 @@ def infer(rule: Rule, operands: Sequence[Operand], written: Collection[Operand] 
     return problem.conclude(problem.choose())
 
 
+def factors_of(
+    rule: Rule, operands: Sequence[Operand], written: Collection[Operand] = ()
+) -> tuple[Mapping[Label, int], set[Label]]:
+    """The sizes of the rule's factors, and those of them that may be cut."""
+    problem = _Problem(rule, operands, written)
+    return problem.sizes, problem.free
+
+
 class _Problem:
     def __init__(self, rule: Rule, operands: Sequence[Operand], written: Collection[Operand]) -> None:
         self.rule, self.operands, self.written = rule, operands, written

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from shardwise import _internals
+from shardwise._comm import observer
 from shardwise._rules import table
 from shardwise._tensor import convert, dispatch
 from shardwise._tensor.dist_tensor import DistTensor, block_of, wrap
@@ -42,7 +43,10 @@ def _apply(function: Function, *args: Any, **kwargs: Any) -> Any:
         if function.apply in table.entries:
             return dispatch.dispatch(function.apply, args, kwargs)
         return _cross(function, args, kwargs)
-    result = _internals.native_apply(function)(*args, **kwargs)
+    if observer.active and function.apply in table.entries:
+        result = observer.run_plain(function.apply, _internals.native_apply(function), args, kwargs)
+    else:
+        result = _internals.native_apply(function)(*args, **kwargs)
     if type(result) is tuple and any(type(output) is DistTensor for output in result):
         return _join_late(result)
     return _join_late((result,))[0] if type(result) is DistTensor else result
