@@ -31,7 +31,7 @@ class ProcessMesh:
             raise ValueError(f"the ranks of a mesh are a list; for one rank write [{ranks!r}]")
         _check_ranks(flat)
         self.grid = Grid(flat, shape, _checked_names(dim_names, shape))
-        _start()
+        start()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -129,11 +129,11 @@ def init_mesh(**sizes: int) -> ProcessMesh:
 
 def barrier() -> None:
     """Wait until every rank of the job has called this."""
-    _start()
+    start()
     collectives.any_rank(False, collectives.all_ranks())
 
 
-def _start() -> None:
+def start() -> None:
     if world.join():
         collectives.share_generator_state()
 
