@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from shardwise._reshard.run import in_order
-from shardwise._tensor import convert
+from shardwise._tensor import convert, cut_gradients
 from shardwise._tensor.dist_tensor import DistTensor, wrap
 from shardwise._tensor.spec import Fit, Spec
+from shardwise._tensor.stand_ins import StandIn
 
 
 def wrap_gradient(block: Tensor, of: Spec, fit: Fit = Fit.LOOSE) -> Tensor:
@@ -41,6 +42,9 @@ def get_grad(tensor: DistTensor) -> Tensor | None:
         return None
     if known is not None and known._local is block:
         return known
+    if isinstance(block, StandIn):
+        tensor._wrapped_grad = None
+        return block.shown(tensor.shape)
     if block.layout is not torch.strided:
         return wrap_gradient(block, tensor._spec)
     dense = in_order(block, tensor._spec.order)
@@ -53,6 +57,8 @@ def get_grad(tensor: DistTensor) -> Tensor | None:
 def set_grad(tensor: DistTensor, value: Tensor | None) -> None:
     if value is not None and not isinstance(value, Tensor):
         raise TypeError(f"assigned grad expected to be a Tensor or None but got grad of type {type(value).__name__}")
+    if value is not None and cut_gradients.keeps_cut(tensor._local, value):
+        return
     block = None if value is None else gradient_block(value, tensor._spec)
     tensor._local.grad = block
     tensor._wrapped_grad = value if isinstance(value, DistTensor) and value._local is block else None

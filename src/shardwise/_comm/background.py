@@ -1,0 +1,97 @@
+"""Collectives that run while the caller goes on. Each returns a function that waits and gives the result.
+
+Like all collectives, they must be started in one order on all of their ranks. Buffers are flat and contiguous.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardwise._comm import world
+from shardwise._comm.collectives import Ranks, _all_gather, _movable, _reduce_scatter, _run
+
+
+def _start(kind: str, ranks: Ranks, call: Callable[..., Any], written: Tensor, *read: Tensor) -> Callable[[], None]:
+    # A buffer that is staged through the CPU is copied back as soon as the call returns.
+    is_staged = written.is_cuda and world.stages_through_cpu()
+    running: list[Any] = []
+
+    def begin(*buffers: Tensor, group: dist.ProcessGroup) -> None:
+        running.append(call(*buffers, group=group, async_op=not is_staged))
+
+    def wait() -> None:
+        work = running.pop() if running else None
+        if work is not None:
+            work.wait()
+
+    if written.numel() and len(ranks) > 1:
+        _run(kind, ranks, begin, written, *read)
+    return wait
+
+
+def _prefers_all_to_all(like: Tensor) -> bool:
+    """gloo's all-gather and reduce-scatter take several times the work of an all-to-all of the same bytes."""
+    return not like.is_cuda or world.stages_through_cpu()
+
+
+def _swap_rows(kind: str, arrived: Tensor, sent: Tensor, ranks: Ranks) -> Callable[[], None]:
+    """Both buffers have a row for every rank but this one."""
+    splits = [int(rank != world.rank()) for rank in ranks]
+    call = functools.partial(dist.all_to_all_single, output_split_sizes=splits, input_split_sizes=splits)
+    target, source = (_movable(rows.view(-1)).view(len(rows), -1) for rows in (arrived, sent))
+    return _start(kind, ranks, call, target, source)
+
+
+def _real(flat: Tensor) -> Tensor:
+    return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
+
+
+def _then(wait: Callable[[], None], result: Callable[[], Any]) -> Callable[[], Any]:
+    def finish() -> Any:
+        wait()
+        return result()
+
+    return finish
+
+
+def start_sum(flat: Tensor, ranks: Ranks) -> Callable[[], Tensor]:
+    """All-reduce in place."""
+    return _then(_start("all_reduce", ranks, dist.all_reduce, _real(flat)), lambda: flat)
+
+
+def start_gather(row: Tensor, ranks: Ranks) -> Callable[[], list[Tensor]]:
+    """Every rank's `row`, all of one length."""
+    count, position = len(ranks), ranks.index(world.rank())
+    if count == 1 or not row.numel():
+        return lambda: [row] * count
+    if not _prefers_all_to_all(row):
+        rows = row.new_empty(count, len(row))
+        return _then(_start("all_gather", ranks, _all_gather, _movable(rows.view(-1)), _movable(row)), rows.unbind)
+    arrived = row.new_empty(count - 1, len(row))
+    wait = _swap_rows("all_gather", arrived, row.expand_as(arrived).contiguous(), ranks)
+    return _then(wait, lambda: [*arrived[:position], row, *arrived[position:]])
+
+
+def start_scattered_sum(fill: Callable[[int, Tensor], None], mine: Tensor, ranks: Ranks) -> Callable[[], Tensor]:
+    """Reduce-scatter into `mine`. `fill(position, row)` writes this rank's term for the rank at that position."""
+    count, position = len(ranks), ranks.index(world.rank())
+    if count == 1 or not mine.numel():
+        fill(position, mine)
+        return lambda: mine
+    if not _prefers_all_to_all(mine):
+        rows = mine.new_empty(count, len(mine))
+        for peer, row in enumerate(rows):
+            fill(peer, row)
+        return _then(_start("reduce_scatter", ranks, _reduce_scatter, _real(mine), _real(rows.view(-1))), lambda: mine)
+    sent = mine.new_empty(count - 1, len(mine))
+    for peer, row in enumerate([*sent[:position], mine, *sent[position:]]):
+        fill(peer, row)
+    arrived = torch.empty_like(sent)
+    wait = _swap_rows("reduce_scatter", arrived, sent, ranks)
+    return _then(wait, lambda: functools.reduce(Tensor.add_, arrived, mine))

@@ -1,0 +1,135 @@
+"""Sums and gathers of many blocks in one collective, in the background. Nothing here is differentiable."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise._comm import background
+from shardwise._comm.collectives import Ranks
+from shardwise._layout.cut import keep_axes
+from shardwise._layout.grid import Coordinate
+from shardwise._layout.layout import Layout
+from shardwise._layout.strides import Order, dense_strides
+from shardwise._reshard.pieces import Piece, shared_piece
+from shardwise._reshard.plan import plan_reshard
+from shardwise._reshard.run import my_coordinate, my_peers, route
+
+
+class Division(NamedTuple):
+    """How `ranks` divide a block of `shape` among them. A single rank has it all."""
+
+    ranks: Ranks
+    position: int  # this rank's
+    shape: tuple[int, ...]
+    pieces: tuple[Piece, ...]
+
+    @property
+    def mine(self) -> Piece:
+        return self.pieces[self.position]
+
+
+def division(coarse: Layout, fine: Layout) -> Division:
+    """`fine` cuts the blocks of `coarse` further."""
+    return _division(coarse, fine, my_coordinate(fine.grid))
+
+
+@functools.lru_cache(maxsize=4096)
+def _division(coarse: Layout, fine: Layout, place: Coordinate) -> Division:
+    axes = sorted(fine.cut_axes - coarse.cut_axes)
+    block, peers = coarse.block(place), fine.grid.peers(place, axes)
+    pieces = tuple(shared_piece(block, fine.block(peer)) for peer in peers)
+    return Division(my_peers(fine.grid, axes), peers.index(place), coarse.local_shape(place), pieces)
+
+
+class Summation:
+    """The way from a gradient as it arrives to `goal`: a local step, then a reduce-scatter, an all-reduce or both."""
+
+    def __init__(self, arriving: Layout, terms: Layout, goal: Layout, order: Order | None) -> None:
+        self.terms, self.goal, self.order = terms, goal, order
+        self.as_term = route(arriving, terms)
+        self.division = division(terms, goal)
+        self.replicas = my_peers(goal.grid, sorted(set(terms.partial) - goal.cut_axes))
+        self.scatters = len(self.division.ranks) > 1
+        self.participants = goal.grid, self.division.ranks, self.replicas
+
+
+@functools.lru_cache(maxsize=4096)
+def summation(arriving: Layout, goal: Layout, order: Order | None) -> Summation | None:
+    """None if the way takes no sum, or more than one. A cut that `goal` lacks becomes a sum by padding with zeros."""
+    pending = {*arriving.partial, *(arriving.cut_axes - goal.cut_axes)}
+    kept = goal.cut_axes - pending
+    terms = Layout(goal.grid, goal.shape, [keep_axes(cut, kept) for cut in goal.cuts], pending)
+    if not pending or terms.cut_axes != kept or plan_reshard(arriving, terms).communicates:
+        return None
+    return Summation(arriving, terms, goal, order)
+
+
+def _slots(row: Tensor, pieces: Iterable[Piece], orders: Iterable[Order | None]) -> list[Tensor]:
+    """Views of a flat buffer, end to end."""
+    slots, offset = [], row.storage_offset()
+    for piece, order in zip(pieces, orders, strict=True):
+        slots.append(row.as_strided(piece.shape, dense_strides(piece.shape, order), offset))
+        offset += piece.numel
+    return slots
+
+
+def _longest_row(divisions: Sequence[Division]) -> int:
+    return max(sum(piece.numel for piece in pieces) for pieces in zip(*(each.pieces for each in divisions)))
+
+
+def start_sums(
+    items: Sequence[tuple[Summation, Sequence[Tensor]]], dtype: torch.dtype
+) -> Callable[[], Callable[[], list[Tensor]]]:
+    """Sum each item's terms over the ranks, in `dtype`. All items have the same participants.
+
+    The first call of the result waits for the reduce-scatter and starts the all-reduce, and the second gives the sums.
+    """
+    ways = [way for way, _ in items]
+    first, orders = ways[0], [way.order for way in ways]
+
+    def fill(peer: int, row: Tensor) -> None:
+        pieces = [way.division.pieces[peer] for way in ways]
+        for slot, piece, (_, terms) in zip(_slots(row, pieces, orders), pieces, items, strict=True):
+            slot.copy_(piece.read(terms[0]))
+            for term in terms[1:]:
+                slot.add_(piece.read(term))
+
+    mine = items[0][1][0].new_empty(_longest_row([way.division for way in ways]), dtype=dtype)
+    scattered = background.start_scattered_sum(fill, mine, first.division.ranks)
+
+    def start_all_reduce() -> Callable[[], list[Tensor]]:
+        summed = background.start_sum(scattered(), first.replicas)
+        # `.data` gives each sum a version counter of its own.
+        return lambda: [slot.data for slot in _slots(summed(), [way.division.mine for way in ways], orders)]
+
+    return start_all_reduce
+
+
+class Share(NamedTuple):
+    """This rank's piece of a block that is to be gathered."""
+
+    division: Division
+    values: Tensor
+    order: Order | None
+
+
+def start_gathers(shares: Sequence[Share], dtype: torch.dtype) -> Callable[[Sequence[Tensor]], None]:
+    """All shares have the same ranks. The result waits, and writes all pieces into the blocks that it is given."""
+    divisions, orders = [share.division for share in shares], [share.order for share in shares]
+    mine = shares[0].values.new_empty(_longest_row(divisions), dtype=dtype)
+    for slot, share in zip(_slots(mine, [each.mine for each in divisions], orders), shares, strict=True):
+        slot.copy_(share.values)
+    gathered = background.start_gather(mine, divisions[0].ranks)
+
+    def write(blocks: Sequence[Tensor]) -> None:
+        for peer, row in enumerate(gathered()):
+            pieces = [each.pieces[peer] for each in divisions]
+            for slot, piece, block in zip(_slots(row, pieces, orders), pieces, blocks):
+                piece.write(block, slot)
+
+    return write

@@ -1,0 +1,242 @@
+"""The gradients of leaves travel in buckets, while the rest of backward runs.
+
+    leaf -> _Collect -> _Post -> _Use -> op        one _Use for each use; autograd adds up what they return
+
+`_Post` runs as soon as it can, and puts the local gradient in a bucket, which leaves once it is full. `_Collect` runs
+after all other nodes, waits, and returns the sum. The sum thus reaches the leaf through autograd, so that hooks, ties,
+accumulation and `autograd.grad` work as on one device.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from shardwise import _internals
+from shardwise._comm import world
+from shardwise._layout.strides import Order
+from shardwise._reshard.batched import Summation, start_sums, summation
+from shardwise._reshard.transfer import absent_block
+from shardwise._tensor import cut_gradients, held_gradients
+from shardwise._tensor.moves import Move, carried
+
+BUCKET_BYTES = 25 * 2**20
+# Smaller, because all that waits in such a bucket is memory that was meant to be divided.
+SCATTERED_BUCKET_BYTES = 8 * 2**20
+SUMMABLE = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
+
+Deliver = Callable[[Tensor], None]
+
+
+class _Bucket:
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype, self.nbytes = dtype, 0.0
+        self.items: list[tuple[Summation, list[Tensor]]] = []
+        self.receivers: list[Deliver] = []
+
+
+class _Traffic:
+    """The buckets of one backward pass. When each leaves and is waited for depends on sizes that all ranks know."""
+
+    def __init__(self) -> None:
+        self.open: dict[object, _Bucket] = {}
+        self.scattering: collections.deque[tuple[Callable[[], Any], list[Deliver]]] = collections.deque()
+        self.reducing: collections.deque[tuple[Callable[[], list[Tensor]], list[Deliver]]] = collections.deque()
+        self.sums: dict[_Destination, Tensor] = {}
+
+    def post(self, way: Summation, terms: list[Tensor], dtype: torch.dtype, deliver: Deliver) -> None:
+        if way.goal.grid.coordinate(world.rank()) is None:
+            deliver(absent_block(way.goal, terms[0].new_empty(0, dtype=dtype), way.order))
+            return
+        key = (way.participants, dtype, terms[0].device)
+        bucket = self.open.get(key) or self.open.setdefault(key, _Bucket(dtype))
+        bucket.items.append((way, terms))
+        bucket.receivers.append(deliver)
+        bucket.nbytes += way.terms.mean_block * dtype.itemsize
+        if bucket.nbytes >= (SCATTERED_BUCKET_BYTES if way.scatters else BUCKET_BYTES):
+            self._send(self.open.pop(key))
+
+    def _send(self, bucket: _Bucket) -> None:
+        scatters = bucket.items[0][0].scatters
+        if scatters:
+            self._end_scattering()  # which frees its buffers
+        self.scattering.appendleft((start_sums(bucket.items, bucket.dtype), bucket.receivers))
+        if not scatters:
+            self._advance()
+
+    def _advance(self) -> None:
+        start_all_reduce, receivers = self.scattering.popleft()
+        self.reducing.append((start_all_reduce(), receivers))
+
+    def _end_scattering(self) -> None:
+        while self.scattering:
+            self._advance()
+
+    def finish(self) -> None:
+        while self.open:
+            self._send(self.open.pop(next(iter(self.open))))
+        self._end_scattering()
+        while self.reducing:
+            wait, receivers = self.reducing.popleft()
+            for deliver, total in zip(receivers, wait(), strict=True):
+                deliver(total)
+
+
+_passes: WeakValueDictionary[int, _Traffic] = WeakValueDictionary()
+
+
+def _current_traffic() -> _Traffic:
+    task = _internals.current_graph_task()
+    traffic = _passes.get(task)
+    if traffic is None:
+        traffic = _passes[task] = _Traffic()
+        # The pass owns it through this callback, so a pass that fails takes its buckets with it.
+        _internals.at_end_of_backward(traffic.finish)
+    return traffic
+
+
+class _Source(NamedTuple):
+    node: Any  # that receives its gradient
+    leaf: Tensor | None  # its block
+    is_parameter: bool
+    dtype: torch.dtype
+    order: Order | None
+
+
+class _Destination:
+    """Where the gradients of all uses of one tensor that arrive in one layout go."""
+
+    def __init__(self, source: _Source, move: Move, may_wait: bool) -> None:
+        self.source, self.move = source, move
+        can_bucket = may_wait and source.dtype in SUMMABLE
+        self.way = summation(move.arriving, move.source.reduced(), source.order) if can_bucket else None
+
+    def post(self, gradient: Tensor, traffic: _Traffic) -> bool:
+        """Returns whether `_Collect` has to wait."""
+        (node, leaf, is_parameter, dtype, order), move, way = self.source, self.move, self.way
+        if gradient.layout is not torch.strided:
+            raise RuntimeError("a sparse gradient cannot move between ranks; build the layer with sparse=False")
+        cutter = None if leaf is None else cut_gradients.cutter_of(leaf)
+        has_hooks = leaf is not None and len(_internals.gradient_hooks(leaf)) > (cutter is not None)
+        # Hooks that see a cut gradient may communicate, and the order of waiting nodes may differ between ranks.
+        if way is None or torch.is_grad_enabled() or (has_hooks and (cutter is not None or way.goal.cut_axes)):
+            traffic.sums[self] = carried(gradient.to(dtype), move.back, move.ahead, move.back, move.zeros_for_none)
+            return False
+
+        held: list[Tensor] = []
+        deliver: Deliver = lambda total: traffic.sums.__setitem__(self, total)  # noqa: E731
+        is_special = cutter is not None or (is_parameter and held_gradients.in_play())
+        if leaf is not None and is_special and not has_hooks and _internals.will_accumulate(node):
+            if cutter is not None and (finer := summation(move.arriving, cutter.layout, order)) is not None:
+                way, deliver = finer, lambda total: cutter.add(leaf, total)
+            elif cutter is None and not way.scatters:
+                if held_gradients.is_quiet():
+                    held_gradients.hold(leaf, way, way.as_term(gradient))
+                    return False
+                held = held_gradients.take(leaf, way)
+        if is_parameter:
+            held_gradients.note_traffic()
+        traffic.post(way, [way.as_term(gradient), *held], dtype, deliver)
+        return True
+
+
+class _Collect(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, block: Tensor, destination: _Destination) -> Tensor:
+        ctx.destination = destination
+        ctx.set_materialize_grads(False)
+        return torch.empty(0, device=block.device)
+
+    @staticmethod
+    def backward(ctx: Any, must_wait: Tensor | None) -> tuple[Tensor | None, None]:
+        traffic = _current_traffic()
+        if must_wait is not None:
+            traffic.finish()
+        return traffic.sums.pop(ctx.destination, None), None
+
+
+class _Post(torch.autograd.Function):
+    """Its output has the shape of the moved block, and no memory."""
+
+    @staticmethod
+    def forward(ctx: Any, token: Tensor, destination: _Destination, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        ctx.destination, ctx.token = destination, token.detach()
+        ctx.set_materialize_grads(False)
+        return torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=token.device)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        must_wait = gradient is not None and ctx.destination.post(gradient, _current_traffic())
+        _internals.schedule(ctx.next_functions[0][0], first=not must_wait)
+        return ctx.token if must_wait else None, None, None, None
+
+
+class _Use(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inlet: Tensor, values: Callable[[], Tensor], zeros_for_none: bool) -> Tensor:
+        ctx.inlet = inlet
+        ctx.set_materialize_grads(zeros_for_none)
+        return values()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        return gradient, None, None
+
+
+_collect, _post, _use = map(_internals.native_apply, (_Collect, _Post, _Use))
+# Only graphs hold an inlet. Whether a dead graph has been collected changes nothing: all living uses share theirs.
+_inlets: WeakValueDictionary[object, Tensor] = WeakValueDictionary()
+
+
+def used(
+    values: Tensor, block: Tensor, move: Move, order: Order | None, is_parameter: bool, may_wait: bool = True
+) -> Tensor:
+    """`values`, which are `block` after `move` and may have another dtype, with a history that leads to `block`.
+
+    With `may_wait`, the history of `block` runs last in backward, so it must not communicate.
+    """
+    edge = torch.autograd.graph.get_gradient_edge(block)
+    key = (id(edge.node), edge.output_nr, move.source, move.target, move.arriving, order, values.dtype)
+    inlet = _inlets.get(key)
+    if inlet is None:
+        source = _Source(edge.node, block if block.is_leaf else None, is_parameter, block.dtype, order)
+        destination = _Destination(source, move, may_wait)
+        inlet = _inlets[key] = _post(_collect(block, destination), destination, values.shape, values.dtype)
+        _internals.schedule(inlet.grad_fn, first=True)
+    result: Tensor = _use(inlet, values.detach, move.zeros_for_none)
+    return result
+
+
+def send_held_gradients() -> None:
+    """Complete all gradients that `no_sync` has held back. It communicates."""
+    traffic = _Traffic()
+    with torch.no_grad():
+        for way, term, deliver in held_gradients.take_all():
+            traffic.post(way, [term], term.dtype, deliver)
+        traffic.finish()
+
+
+def _completing_held(run_engine: Callable[..., Any]) -> Callable[..., Any]:
+    """The first backward outside `no_sync` also sends what is held for parameters that it does not reach."""
+
+    def run(roots: Any, seeds: Any, retain_graph: Any, create_graph: Any, *args: Any, **kwargs: Any) -> Any:
+        if not held_gradients.any_held() or not kwargs.get("accumulate_grad") or _internals.current_graph_task() >= 0:
+            return run_engine(roots, seeds, retain_graph, create_graph, *args, **kwargs)
+        if create_graph:
+            send_held_gradients()
+        before = held_gradients.traffic_count()
+        result = run_engine(roots, seeds, retain_graph, create_graph, *args, **kwargs)
+        # A backward that met no parameter of ours may have run on this rank alone.
+        if not held_gradients.is_quiet() and held_gradients.traffic_count() != before:
+            send_held_gradients()
+        return result
+
+    return run
+
+
+_internals.intercept_engine(_completing_held)
