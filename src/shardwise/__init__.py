@@ -9,11 +9,13 @@ from shardwise._ops.custom import register_rule
 from shardwise._ops.factories import arange, empty, full, ones, rand, randn, zeros
 from shardwise._ops.local_map import local_map
 from shardwise._ops.streams import random_mode
+from shardwise._parallel.auto.planner import auto_plan
 from shardwise._parallel.parallelize import parallelize
 from shardwise._tensor.backward import grad
 from shardwise._tensor.create import from_local, reshard, shard_tensor
 from shardwise._tensor.dist_attr import DistAttr
 from shardwise._tensor.dist_tensor import DistTensor
+from shardwise._tensor.held_gradients import no_sync
 
 __all__ = [
     "DistAttr",
@@ -23,6 +25,7 @@ __all__ = [
     "Replicate",
     "Shard",
     "arange",
+    "auto_plan",
     "barrier",
     "check_rule",
     "device",
@@ -32,6 +35,7 @@ __all__ = [
     "grad",
     "init_mesh",
     "local_map",
+    "no_sync",
     "ones",
     "parallelize",
     "rand",

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from shardwise._tensor import convert
+from shardwise._tensor import convert, cut_gradients
 from shardwise._tensor.dist_tensor import DistTensor
 
 _set = object.__setattr__
@@ -14,6 +14,8 @@ _set = object.__setattr__
 
 def _set_whole(tensor: Tensor, name: str, value: Any) -> None:
     if type(value) is DistTensor and name in ("data", "grad", "_grad"):
+        if name != "data" and cut_gradients.keeps_cut(tensor, value):
+            return
         value = convert.as_plain(value)
     _set(tensor, name, value)
 
