@@ -195,4 +195,4 @@ def cross_entropy_over_cut_classes(
         spread = normaliser * (classes if weight is None else weight.sum()) - smoothed[0]
         losses = (1 - label_smoothing) * losses + label_smoothing / classes * spread
     result = _reduced(losses.masked_fill(target == ignore_index, 0), weights, reduction)
-    return result if torch.is_autocast_enabled(input.device.type) else result.to(input.dtype)
+    return result if not input.is_meta and torch.is_autocast_enabled(input.device.type) else result.to(input.dtype)
