@@ -1,0 +1,142 @@
+"""Choose among the classes. Repeated layers are decided together."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from shardwise._parallel import patterns
+from shardwise._parallel.auto.classes import Classes, Cuts, FactorClass
+from shardwise._parallel.auto.graph import Graph
+from shardwise._parallel.auto.pricing import Bill, Pricer
+
+# Weights with less than this share of both parameters and work, over all layers together, stay whole.
+SMALL_SHARE = 0.001
+_MOST_ROUNDS = 3
+
+
+@dataclasses.dataclass(eq=False)
+class Option:
+    """The same cut in each of the layers that have it."""
+
+    members: list[Cuts]
+    is_whole_class: bool
+    gathers_outputs: bool
+
+    def weights(self) -> set[int]:
+        return {index for member in self.members for index in member}
+
+
+class Pick(NamedTuple):
+    option: Option
+    cuts: Cuts
+    gathered: list[str]  # modules whose output is made whole
+
+
+def kind_of(graph: Graph, index: int) -> tuple[str, tuple[int, ...]]:
+    """What a weight shares with its counterparts in other layers."""
+    value = graph.values[index]
+    return patterns.folded(value.names[0]), value.form.shape
+
+
+class Chooser:
+    def __init__(self, graph: Graph, classes: Classes, pricer: Pricer) -> None:
+        self.graph, self.classes, self.pricer = graph, classes, pricer
+        self.summed: set[tuple[int, int]] = set()  # weights and dims
+        options: dict[object, Option] = {}
+        kinds = {index: kind_of(graph, index) for index, value in enumerate(graph.values) if value.names}
+        for found in classes.find():
+            self.summed.update((index, found.cuts[index].dim) for index in found.summed & found.cuts.keys())
+            for cuts, gathers in self._variants(found):
+                key = frozenset((kinds[index], digit) for index, digit in cuts.items()), gathers
+                option = options.setdefault(key, Option([], False, gathers))
+                option.is_whole_class |= cuts is found.cuts and not gathers
+                option.members += [] if cuts in option.members else [cuts]
+        self.options = [option for option in options.values() if self.is_large(option.weights())]
+
+    def _variants(self, found: FactorClass) -> Iterator[tuple[Cuts, bool]]:
+        """The class; and for where an op blocks it, each end and each matrix alone.
+
+        After a first matrix, one gather of its output may be cheaper than those of the ops that follow.
+        """
+        yield found.cuts, False
+        first = {index: digit for index, digit in found.cuts.items() if index not in found.summed}
+        second = {index: digit for index, digit in found.cuts.items() if index in found.summed}
+        for cuts in filter(None, [first, second, *(self._alone(index, found.cuts) for index in found.cuts)]):
+            yield cuts, False
+            if found.summed.isdisjoint(cuts) and self._owners(cuts):
+                yield cuts, True
+
+    def _alone(self, matrix: int, cuts: Cuts) -> Cuts:
+        """A matrix with the weights that enter the same product, such as its bias."""
+        if not self.graph.values[matrix].is_matrix:
+            return {}
+        operands = [index for node, _ in self.classes.products_with(matrix) for index in node.inputs]
+        return {weight: cuts[weight] for i in operands for weight in self.graph.values[i].weights if weight in cuts}
+
+    def _owners(self, cuts: Cuts) -> list[str]:
+        """The modules of these weights, where a plan can gather their outputs."""
+        values, outputs = self.graph.values, self.graph.module_outputs
+        names = [name for index in cuts if values[index].is_matrix for name in values[index].names]
+        owners = dict.fromkeys(name.rpartition(".")[0] for name in names)
+        return [name for name in owners if len({len(values[i].form.shape) for i in outputs.get(name, ())}) == 1]
+
+    def is_large(self, weights: Iterable[int]) -> bool:
+        weights = list(weights)
+        return max(self.pricer.parameter_share(weights), self.pricer.work_share(weights)) >= SMALL_SHARE
+
+    def bill(self, picks: Sequence[Pick]) -> Bill:
+        cuts = {index: digit for pick in picks for index, digit in pick.cuts.items()}
+        return self.pricer.bill(cuts, [name for pick in picks for name in pick.gathered])
+
+    def pick(self, option: Option, others: Sequence[Pick] = ()) -> Pick | None:
+        """The option, in those layers where it cuts no weight that is already cut."""
+        taken = {index for pick in others for index in pick.cuts}
+        cuts: Cuts = {}
+        for member in option.members:
+            if taken.isdisjoint(member):
+                cuts.update(member)
+                taken.update(member)
+        if not self.is_large(cuts):
+            return None
+        return Pick(option, cuts, self._owners(cuts) if option.gathers_outputs else [])
+
+    def choose(self) -> list[Pick]:
+        """First the classes that no op blocks; then, for the weights that are left, whatever pays for its moves."""
+        firm = self._unblocked()
+        extra: list[Pick] = []
+        best = self.bill(firm).gain
+        for _ in range(_MOST_ROUNDS):
+            before = best
+            trials = [(self._with(option, firm, extra), option) for option in self.options]
+            ranked = sorted(((found[0], option) for found, option in trials if found), key=lambda pair: -pair[0])
+            for _, option in (pair for pair in ranked if pair[0] > before):
+                found = self._with(option, firm, extra)
+                if found and found[0] > best:
+                    best, extra = found
+            if best == before:
+                break
+        return firm + extra
+
+    def _unblocked(self) -> list[Pick]:
+        """In order of cost per gain: the model's width divides every weight, but at a far higher price than pairs."""
+        alone = [pick for option in self.options if option.is_whole_class and (pick := self.pick(option))]
+        bills = [(self.bill([pick]), pick.option) for pick in alone]
+        clear = [(bill, option) for bill, option in bills if not bill.blockers and bill.gain > 0]
+        picks: list[Pick] = []
+        best = 0.0
+        for _, option in sorted(clear, key=lambda pair: round(pair[0].cost / pair[0].saved, 9)):
+            if pick := self.pick(option, picks):
+                bill = self.bill([*picks, pick])
+                if bill.gain > best and not bill.blockers:
+                    picks, best = [*picks, pick], bill.gain
+        return picks
+
+    def _with(self, option: Option, firm: list[Pick], extra: list[Pick]) -> tuple[float, list[Pick]] | None:
+        """The gain and the extra picks, if `option` replaces those that it overlaps."""
+        pick = None if any(other.option is option for other in extra) else self.pick(option, firm)
+        if pick is None:
+            return None
+        changed = [*(other for other in extra if other.cuts.keys().isdisjoint(pick.cuts)), pick]
+        return self.bill(firm + changed).gain, changed

@@ -1,0 +1,134 @@
+"""The record of one pass: the ops that depend on weights, and the tensors between them. It holds no real tensor."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
+
+from shardwise._parallel.auto.valueless import aimed_at_meta
+from shardwise._rules.arguments import leaves, replace_leaves
+from shardwise._tensor.call import Op
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """A tensor's metadata."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(tensor: Tensor) -> Form:
+        return Form(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    def on_meta(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
+
+
+@dataclasses.dataclass(eq=False)
+class Signature:
+    """A call with a Form for each tensor. Repeated layers share theirs, so all analysis is cached on it."""
+
+    op: Op
+    arguments: tuple[Sequence[Any], dict[str, Any]]
+    result: Any
+    written: list[int]  # positions among the inputs
+    aliases: dict[int, int]  # from an output to the input that it is, for an op in place
+
+    @functools.cached_property
+    def inputs(self) -> list[Form]:
+        return leaves(Form, self.arguments)
+
+    @functools.cached_property
+    def outputs(self) -> list[Form]:
+        return leaves(Form, self.result)
+
+    def given(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+        found: tuple[Sequence[Any], dict[str, Any]] = replace_leaves(Form, self.arguments, inputs)
+        return found
+
+    def run_on_meta(self, inputs: Sequence[Tensor]) -> Any:
+        args, kwargs = aimed_at_meta(self.op, *self.given(inputs))
+        return self.op.func(*args, **kwargs)
+
+    @functools.cached_property
+    def work(self) -> int:
+        """Operations in matrix products. They are counted on `meta`, so that all devices give one figure."""
+        if sum(len(form.shape) > 1 for form in self.inputs) < 2:
+            return 0
+        try:
+            with torch.no_grad(), FlopCounterMode(display=False) as counter:
+                self.run_on_meta([form.on_meta() for form in self.inputs])
+        except Exception:  # it has no meta kernel, or needs values
+            return 0
+        return counter.get_total_flops()
+
+
+class Node(NamedTuple):
+    signature: Signature
+    inputs: tuple[int, ...]  # indices of values
+    outputs: tuple[int, ...]
+
+
+@dataclasses.dataclass(eq=False)
+class Value:
+    form: Form
+    needs_gradient: bool = False
+    # Made without weights, so every rank has it whole and can take any slice for free.
+    is_constant: bool = False
+    # The parameters that it is, or is made from alone: a transposed weight, one expert of a stack.
+    weights: frozenset[int] = frozenset()
+    # For a parameter or buffer: all its names.
+    names: tuple[str, ...] = ()
+    # Each node that reads or makes it, with its position among that node's inputs and outputs.
+    ports: list[tuple[Node, int]] = dataclasses.field(default_factory=list)
+
+    @property
+    def is_matrix(self) -> bool:
+        """A weight with two dims or more."""
+        return bool(self.weights) and len(self.form.shape) > 1
+
+
+@dataclasses.dataclass
+class Graph:
+    values: list[Value] = dataclasses.field(default_factory=list)
+    nodes: list[Node] = dataclasses.field(default_factory=list)
+    parameters: list[int] = dataclasses.field(default_factory=list)
+    # What each module that holds parameters returned, call by call, where that was one tensor.
+    module_outputs: dict[str, list[int]] = dataclasses.field(default_factory=dict)
+
+    def add_value(self, value: Value) -> int:
+        self.values.append(value)
+        return len(self.values) - 1
+
+    def add_node(self, node: Node) -> None:
+        self.nodes.append(node)
+        for slot, index in enumerate(node.inputs + node.outputs):
+            self.values[index].ports.append((node, slot))
+
+    @functools.cached_property
+    def uses(self) -> dict[int, list[tuple[Node, int]]]:
+        """For each parameter, the nodes at which it meets something other than weights, and its position there."""
+        found: dict[int, list[tuple[Node, int]]] = {index: [] for index in self.parameters}
+        for node in self.nodes:
+            if not all(self.values[index].weights for index in node.outputs):
+                for slot, index in enumerate(node.inputs):
+                    for parameter in self.values[index].weights:
+                        found[parameter].append((node, slot))
+        return found
