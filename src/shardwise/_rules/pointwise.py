@@ -10,7 +10,7 @@ import torch
 
 from shardwise import _internals
 from shardwise._rules.arguments import leaves
-from shardwise._rules.rule import Each, Operand, Rule, broadcast
+from shardwise._rules.rule import Each, Operand, Rule, broadcast, numbered
 from shardwise._rules.table import Entry, families, rule
 
 # Aliases, casts and composites, which torch does not tag.
@@ -25,9 +25,9 @@ UNTAGGED = """
     bitwise_right_shift pow div remainder eq ne lt le gt ge special_expit special_logit special_erf special_erfc
     special_erfinv special_exp2 special_expm1 special_log1p special_gammaln special_psi special_digamma
     special_polygamma special_i0 special_ndtr special_round special_sinc special_xlogy special_gammainc
-    special_gammaincc special_multigammaln
+    special_gammaincc special_multigammaln fake_quantize_per_tensor_affine log_sigmoid_forward
 """
-# Tagged, but with a form that is not pointwise.
+# Tagged in some releases of torch, but with a form that is not pointwise.
 _EXCEPTIONS = {"where", "max", "min", "equal"}
 
 
@@ -55,6 +55,34 @@ def where(*args: Any, **kwargs: Any) -> Rule | None:
     return pointwise(*args, **kwargs) if len(args) + len(kwargs) == 3 else None
 
 
+@rule("max min")
+def extreme_of_two(input: Operand, other: Operand) -> Rule | None:
+    """`..., ... -> ...`, given two tensors"""
+    return pointwise(input, other) if isinstance(other, Operand) else None
+
+
+@rule("prelu")
+def prelu(input: Operand, weight: Operand) -> Rule:
+    """`n c ..., c -> n c ...`"""
+    slopes = {} if math.prod(weight.shape) == 1 else {weight: [1]}
+    return Rule({input: numbered(input), **slopes}, [numbered(input)], empty_ok=True)
+
+
+@rule("fake_quantize_per_channel_affine")
+def per_channel(input: Operand, scale: Operand, zero_point: Operand, axis: int, *args: Any, **kwargs: Any) -> Rule:
+    """`... c, c, c -> ... c`"""
+    channel = [input.dim(axis)]
+    return Rule({input: numbered(input), scale: channel, zero_point: channel}, [numbered(input)], checked=[zero_point])
+
+
+@rule("glu")
+def glu(input: Operand, dim: int = -1) -> Rule:
+    """`... (two h) -> ... h`; whole two, so halves that are cut alike stay as they lie"""
+    dims = numbered(input)
+    dims[input.dim(dim)] = ("two", input.dim(dim))
+    return Rule({input: dims}, [numbered(input)], whole=["two"], sizes={"two": 2}, empty_ok=True)
+
+
 @rule("add sub subtract neg negative clone", reads_numbers=False)
 def additive(*args: Any, alpha: Any = 1, memory_format: Any = None, **kwargs: Any) -> Rule:
     """`..., ... -> ...`; a pending sum passes if every term has it"""
@@ -76,16 +104,21 @@ def scaling(input: Any, other: Any, *, rounding_mode: str | None = None) -> Rule
 
 
 @rule("floor_divide remainder fmod", reads_numbers=False)
-def dividing(*args: Any, **kwargs: Any) -> Rule:
+def dividing(input: Any, other: Any) -> Rule:
     """`..., ... -> ...`; on the CPU, ranks compare whether one divided an integer by zero"""
-    found = pointwise(*args, **kwargs)
-    terms = [*args, *kwargs.values()]
+    found = pointwise(input, other)
     are_integers = not any(
-        isinstance(t, float) or (isinstance(t, Operand) and t.dtype.is_floating_point) for t in terms
+        isinstance(t, float) or (isinstance(t, Operand) and t.dtype.is_floating_point) for t in (input, other)
     )
-    if are_integers and not _is_plain_factor(terms[-1]):
+    if are_integers and not _is_plain_factor(other):
         found.checked = list(found.inputs)
     return found
+
+
+@rule("rfloordiv rmod", reads_numbers=False)
+def dividing_reflected(divisor: Operand, dividend: Any) -> Rule:
+    """`..., ... -> ...`; on the CPU, ranks compare whether one divided an integer by zero"""
+    return dividing(dividend, divisor)
 
 
 def _is_plain_factor(value: Any) -> bool:
