@@ -23,7 +23,7 @@ from shardwise._tensor.spec import Fit, Spec
 
 def _pair(args: Any, kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:
     given = [*args, *kwargs.values()]
-    tensor, other = values
+    tensor, other = given
     return tensor, other
 
 
