@@ -1,5 +1,19 @@
 """The notation for rules, the engine that applies them, and one table per family of ops. Nothing here communicates."""
 
-from shardwise._rules import attention, joins, normalisation, pointwise, products, reductions, views
+from shardwise._rules import (
+    attention,
+    dimwise,
+    joins,
+    linalg,
+    losses,
+    normalisation,
+    pointwise,
+    products,
+    recurrent,
+    reductions,
+    shapes,
+    spatial,
+    views,
+)
 
-__all__ = ["attention", "joins", "normalisation", "pointwise", "products", "reductions", "views"]
+__all__ = ["attention", "dimwise", "joins", "linalg", "losses", "normalisation", "pointwise", "products", "recurrent", "reductions", "shapes", "spatial", "views"]

@@ -190,6 +190,16 @@ def inner(input: Operand, other: Operand) -> Rule | None:
     return tensordot(input, other, [-1], [-1]) if input.shape[-1] == other.shape[-1] else None
 
 
+@rule("linalg_multi_dot")
+def multi_dot(tensors: Sequence[Operand]) -> Rule:
+    """`m j, j k, ... k n -> m n`; summed over the inner dims"""
+    inputs = {operand: [index, index + 1] for index, operand in enumerate(tensors)}
+    first, last = tensors[0], tensors[-1]
+    inputs[first], inputs[last] = inputs[first][2 - first.ndim :], inputs[last][: last.ndim]
+    result = [*inputs[first][:-1], *inputs[last][1:]]
+    return Rule(inputs, [result], summed=range(1, len(tensors)), empty_ok=True, orderly=True)
+
+
 @rule("linalg_vecdot")
 def vecdot(input: Operand, y: Operand, *, dim: int = -1) -> Rule | None:
     """`... k, ... k -> ...`; summed k"""

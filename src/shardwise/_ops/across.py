@@ -1,0 +1,139 @@
+"""Tools for lowerings that reduce across a cut dim, and for making their results act as the native op's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise import _internals
+from shardwise._ops.blockwise import kernel
+from shardwise._rules.arguments import map_leaves
+from shardwise._rules.pointwise import pointwise
+from shardwise._rules.reductions import without
+from shardwise._rules.rule import Operand, Rule
+from shardwise._tensor.dist_tensor import DistTensor, block_of, wrap
+from shardwise._tensor.links import settle
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """Kernels compute half precision in single."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def trial(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The native op on tiny stand-ins. It raises torch's error for bad arguments, and shows dtypes under autocast."""
+
+    def tiny(tensor: Tensor) -> Tensor:
+        return torch.ones([min(size, 2) for size in tensor.shape], dtype=tensor.dtype, device=tensor.device)
+
+    args, kwargs = map_leaves(Tensor, tiny, (args, kwargs))
+    return op(*args, **kwargs)
+
+
+def _combined_rule(combine: str, dims: list[int], terms: Any, x: Operand, *others: Operand) -> Rule:
+    result, order = [None, *without(x, dims, True)], tuple(range(x.ndim + 1))
+    return Rule(pointwise(x, *others).inputs, [result], summed=dims, reduction=combine, empty_ok=True, order=order)
+
+
+@kernel(_combined_rule)
+def combined(combine: str, dims: list[int], terms: Callable[..., list[Tensor]], x: Tensor, *others: Tensor) -> Tensor:
+    """Each rank's `terms` of its blocks, in which `dims` have size 1, stacked and combined in one all-reduce."""
+    return torch.stack(terms(x, *others)).contiguous()
+
+
+def extreme_of_block(block: Tensor, dims: list[int], largest: bool, empty: float) -> Tensor:
+    if block.numel():
+        return block.amax(dims, True) if largest else block.amin(dims, True)
+    return block.sum(dims, True, dtype=block.dtype).fill_(empty)
+
+
+def extreme(x: Tensor, dims: list[int], largest: bool = True) -> Tensor:
+    """`amax` or `amin` with `keepdim`, and without a gradient."""
+    if x.dtype.is_floating_point:
+        bounds = -math.inf, math.inf
+    else:
+        bounds = (False, True) if x.dtype is torch.bool else (torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max)
+
+    def terms(block: Tensor) -> list[Tensor]:
+        best = extreme_of_block(block, dims, largest, bounds[not largest])
+        # Whether an all-reduce keeps a NaN depends on the backend and on the order of ranks, so a flag goes along.
+        return [best, (best.isnan() == largest).to(best.dtype)] if x.dtype.is_floating_point else [best]
+
+    best, *flag = combined("max" if largest else "min", dims, terms, x.detach())
+    return best.masked_fill(flag[0] == largest, math.nan) if flag else best
+
+
+def moments(x: Tensor, dims: list[int]) -> tuple[Tensor, Tensor]:
+    """The mean, and the sum of squared distances from it, in double precision and with `keepdim`.
+
+    Each rank measures from its own mean. Moving those sums to a common origin cancels digits, which
+    double precision has to spare for any narrower input; doubles are centred first.
+    """
+    count, double = math.prod(x.shape[dim] for dim in dims), torch.promote_types(x.dtype, torch.float64)
+    origin = x.detach().mean(dims, True) if x.dtype is double else None
+
+    def terms(block: Tensor) -> list[Tensor]:
+        held, values = math.prod(block.shape[dim] for dim in dims), block.to(wide(block.dtype))
+        centre = (values.detach().sum(dims, True) / max(held, 1)).nan_to_num(0, 0, 0)
+        offsets = values - centre
+        first, second = offsets.sum(dims, True).to(double), _inner(offsets, offsets).sum(dims, True).to(double)
+        centre = centre.to(double)
+        return [first + held * centre, second + _inner(centre, 2 * first + held * centre)]
+
+    total, squares = combined("sum", dims, terms, x if origin is None else x - origin)
+    mean = total / count
+    return mean if origin is None else mean + origin, torch.real(squares - _inner(mean, total)).clamp_min(0)
+
+
+def _inner(first: Tensor, second: Tensor) -> Tensor:
+    return (first.conj() * second).real if first.is_complex() else first * second
+
+
+def raised(base: Tensor, exponent: float) -> Tensor:
+    """A power whose gradient at zero is zero, as that of a norm is."""
+    is_zero = base == 0
+    return base.masked_fill(is_zero, 1).pow(exponent).masked_fill(is_zero, 0)
+
+
+class _Watch(torch.autograd.Function):
+    """Changes nothing, but makes backward fail if one of some tensors was written, as saving it would."""
+
+    @staticmethod
+    def forward(ctx: Any, block: Tensor, versions: list[Tensor]) -> Tensor:
+        ctx.save_for_backward(*versions)
+        return block.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        _ = ctx.saved_tensors
+        return gradient, None
+
+
+_watch = _internals.native_apply(_Watch)
+
+
+def _version_only(tensor: Tensor) -> Tensor:
+    """Shares the tensor's version counter, and does not keep its memory."""
+    alias = block_of(tensor).detach()
+    alias.data = alias.new_empty(0)
+    return alias
+
+
+def as_result(
+    value: Tensor,
+    like: Tensor,
+    *saved: Tensor | None,
+    saves_result: bool = False,
+    memory_format: torch.memory_format = torch.contiguous_format,
+) -> Tensor:
+    """A fresh copy of `value` with the dtype of a `trial`'s result. `saved` is what the native op saves."""
+    result = value.to(like.dtype, copy=True, memory_format=memory_format)
+    if not (result.requires_grad and isinstance(result, DistTensor)):
+        return result
+    watched = [*saved, settle(result) if saves_result else None]
+    versions = [_version_only(t) for t in watched if t is not None and not block_of(t).is_inference()]
+    return wrap(_watch(settle(result)._local, versions), result._spec)
