@@ -62,6 +62,7 @@ class Draw:
         self.generator = generator or _default_generator(device)
         self.state = self.generator.get_state()
         if device.type == "meta":
+            self.is_fast, self.seed = _mode == "fast", 0  # nothing is drawn, but the mode decides what moves
             return
         self.seed = _next_seed(self.generator)
         is_recomputed = _internals.current_graph_task() >= 0 and self.seed in _modes
