@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import types
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -16,6 +17,7 @@ from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket as OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 _C: Any = torch._C
@@ -207,6 +209,35 @@ def run_step_hook_first(optimizer: Any, handle: Any) -> None:
 
 def forward_ad_is_active() -> bool:
     return bool(_autograd.forward_ad._current_level >= 0)
+
+
+# ---- modules and nested values
+
+
+def flatten(value: Any) -> tuple[list[Any], Any]:
+    """The leaves of any container that is registered with torch, such as a model's output, and its structure."""
+    return _pytree.tree_flatten(value)
+
+
+def unflatten(leaves: Sequence[Any], structure: Any) -> Any:
+    return _pytree.tree_unflatten(leaves, structure)
+
+
+def forward_hooks_of(module: torch.nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+@contextlib.contextmanager
+def weights_swappable(model: torch.nn.Module) -> Iterator[None]:
+    """Recurrent layers keep weak references to their weights, and `swap_tensors` refuses a tensor that has one."""
+    layers: list[Any] = [module for module in model.modules() if isinstance(module, torch.nn.RNNBase)]
+    for layer in layers:
+        layer._flat_weight_refs = []
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer._flat_weight_refs = [None if w is None else weakref.ref(w) for w in layer._flat_weights]
 
 
 # ---- process groups

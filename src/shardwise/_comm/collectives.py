@@ -6,7 +6,7 @@ Only the ranks named call them. Tensors without values (`meta`, or outside their
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -139,37 +139,6 @@ def broadcast(tensor: Tensor, ranks: Ranks, source: int | None = None) -> None:
     _run("broadcast", ranks, lambda t, group: dist.broadcast(t, root, group), _movable(buffer.view(-1)))
     if buffer is not values and root != world.rank():
         values.copy_(buffer)
-
-
-def send_and_receive(sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> None:
-    """Exchange flat tensors with other ranks, filling `receives`, which are contiguous.
-
-    Each pair has its own group, so that no third rank takes part. All ranks take their peers in
-    ascending order, which orders the pairs the same way everywhere and rules out a deadlock.
-    """
-    me, tensors = world.rank(), [*sends.values(), *receives.values()]
-    peers = sorted({*sends, *receives})
-
-    def run() -> None:
-        if not all(map(has_values, tensors)):
-            return
-        stage = tensors[0].is_cuda and world.stages_through_cpu()
-        outgoing = {peer: _packed(t.cpu() if stage else t) for peer, t in sends.items()}
-        incoming = {peer: torch.empty_like(t, device="cpu") if stage else t for peer, t in receives.items()}
-        requests = []
-        for peer in peers:
-            group = world.group((min(me, peer), max(me, peer)))
-            directions: Any = ((dist.isend, outgoing), (dist.irecv, incoming))
-            batch = [dist.P2POp(op, _movable(held[peer]), peer, group) for op, held in directions if peer in held]
-            requests += dist.batch_isend_irecv(batch)
-        for request in requests:
-            request.wait()
-        if stage:
-            for peer, tensor in receives.items():
-                tensor.copy_(incoming[peer])
-
-    if peers:
-        observer.observed(observer.Collective("send_recv", (me, *peers), sum(t.nbytes for t in tensors)), run)
 
 
 def gather_objects(value: _T, ranks: Ranks) -> list[_T]:

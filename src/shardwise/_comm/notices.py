@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import pickle
 import time
+from collections.abc import Callable
 from typing import Any
 
 from shardwise import _internals
@@ -25,6 +26,20 @@ def read(key: str, readers: int | None = None) -> Any:
         store.delete_key(key)
         store.delete_key(f"{key}/read")
     return value
+
+
+def wait_unless(key: str, watched: str, is_hopeless: Callable[[Any], bool]) -> Any:
+    """Wait for a notice and return None, or return the value of the notice `watched` once that rules it out."""
+    store: Any = _internals.default_store()
+    deadline, pause = time.monotonic() + world.timeout().total_seconds(), 1e-4
+    while not store.check([f"shardwise/{key}"]):
+        if store.check([f"shardwise/{watched}"]) and is_hopeless(value := read(watched)):
+            return None if store.check([f"shardwise/{key}"]) else value
+        if world.is_simulated() or time.monotonic() > deadline:
+            raise RuntimeError(f"rank {world.rank()} needs values that another rank has not sent; has it died?")
+        time.sleep(pause)
+        pause = min(2e-3, 1.5 * pause)
+    return None
 
 
 def meet(ranks: tuple[int, ...], seconds: float) -> bool:

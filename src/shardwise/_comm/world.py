@@ -13,7 +13,7 @@ import torch.distributed as dist
 from shardwise import _internals
 
 _DEFAULT_TIMEOUT_SECONDS = 1800
-_groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
+_groups: dict[tuple[int | str, ...], dist.ProcessGroup] = {}
 _joined: object = None
 
 
@@ -93,10 +93,11 @@ def stages_through_cpu() -> bool:
     return _backend() == "gloo"
 
 
-def group(ranks: tuple[int, ...]) -> dist.ProcessGroup:
-    """The group of `ranks`, in that order. Its members make it together, when they first ask for it."""
-    found = _groups.get(ranks)
+def group(ranks: tuple[int, ...], purpose: str = "") -> dist.ProcessGroup:
+    """The group of `ranks`, in that order, one for each purpose. Its members make it together, when they first ask."""
+    key = (*ranks, purpose) if purpose else ranks
+    found = _groups.get(key)
     if found is None:
-        name = "shardwise-" + hashlib.sha256(repr(ranks).encode()).hexdigest()[:24]
-        found = _groups[ranks] = _internals.new_member_group(ranks, _backend(), name, timeout())
+        name = "shardwise-" + hashlib.sha256(repr(key).encode()).hexdigest()[:24]
+        found = _groups[key] = _internals.new_member_group(ranks, _backend(), name, timeout())
     return found

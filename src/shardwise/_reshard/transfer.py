@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
 from typing import NamedTuple
@@ -9,13 +10,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._comm import collectives, world
-from shardwise._internals import fake_empty
+from shardwise._comm import pairs, world
+from shardwise._internals import current_graph_task, fake_empty
 from shardwise._layout.grid import Coordinate
 from shardwise._layout.layout import Layout
 from shardwise._layout.strides import Order, dense_strides
 from shardwise._reshard.pieces import Piece, shared_piece
 from shardwise._reshard.run import my_coordinate
+
+_serials: collections.Counter[object] = collections.Counter()
 
 
 class TransferPlan(NamedTuple):
@@ -66,7 +69,18 @@ def absent_block(layout: Layout, like: Tensor, order: Order | None = None) -> Te
     return fake_empty(shape, dense_strides(shape, order), like.dtype, like.device)
 
 
-def transfer(block: Tensor, source: Layout, target: Layout, order: Order | None = None) -> Tensor:
+def next_serial(block: Tensor, source: Layout, target: Layout) -> int:
+    """The number under which a block and later its gradient travel, so that ranks cannot pair up the wrong two."""
+    # Ranks may recompute different parts of a checkpoint, so moves in backward cannot be counted.
+    if not (block.requires_grad and torch.is_grad_enabled()) or current_graph_task() >= 0:
+        return pairs.UNNUMBERED
+    _serials[source.grid.ranks, target.grid.ranks] += 1
+    return _serials[source.grid.ranks, target.grid.ranks]
+
+
+def transfer(
+    block: Tensor, source: Layout, target: Layout, order: Order | None = None, serial: int = pairs.UNNUMBERED
+) -> Tensor:
     """This rank's new block, dense in `order`. The ranks of both meshes call this, and others may."""
     me = world.rank()
     sends, receives = plan_transfer(source, target, me)
@@ -75,7 +89,8 @@ def transfer(block: Tensor, source: Layout, target: Layout, order: Order | None 
         absent_block(target, block, order) if there is None else _real_empty(target.local_shape(there), block, order)
     )
     arrived = {peer: _real_empty((piece.numel,), block) for peer, piece in receives.items() if peer != me}
-    collectives.send_and_receive({peer: p.read(block).reshape(-1) for peer, p in sends.items() if peer != me}, arrived)
+    leaving = {peer: piece.read(block).reshape(-1) for peer, piece in sends.items() if peer != me}
+    pairs.send_and_receive(leaving, arrived, serial)
     for peer, piece in receives.items():
         piece.write(result, sends[me].read(block) if peer == me else arrived[peer].view(piece.shape))
     return result

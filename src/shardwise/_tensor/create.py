@@ -20,7 +20,7 @@ from shardwise._layout.layout import Layout
 from shardwise._layout.parse import DimRequest, LayoutLike, Request, assemble, cut_for, parse_layout, read_request
 from shardwise._layout.strides import dense_strides, order_of
 from shardwise._reshard.run import in_order, my_coordinate, my_peers, route
-from shardwise._tensor import convert, memory, meshes, outside
+from shardwise._tensor import convert, memory, meshes, outside, staging
 from shardwise._tensor.dist_attr import DistAttr
 from shardwise._tensor.dist_tensor import DistTensor, wrap
 from shardwise._tensor.links import Pending, settle
@@ -109,7 +109,10 @@ def reshard(x: Tensor, mesh: ProcessMesh, layout: LayoutLike) -> DistTensor:
 
     The ranks of both meshes communicate, with the cheapest collective within one mesh and point to point between two.
     """
-    return convert.resharded(x, parse_layout(grid_of(mesh), _strided(x, "reshard").shape, layout))
+    target = parse_layout(grid_of(mesh), _strided(x, "reshard").shape, layout)
+    if staging.current is not None:
+        x, target = staging.current.redirected(x, target)
+    return convert.resharded(x, target)
 
 
 class _Held(NamedTuple):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from shardwise import _internals
 from shardwise._comm.mesh import ProcessMesh, mesh_of
 from shardwise._layout.layout import Layout
 from shardwise._layout.placements import Placement
+from shardwise._tensor import staging
 from shardwise._tensor.dist_attr import DistAttr, dist_attr_of
 from shardwise._tensor.links import Link, Mirror, Pending, settle
 from shardwise._tensor.spec import Spec
@@ -30,6 +32,8 @@ def wrap(block: Tensor, spec: Spec, link: Link | None = None) -> DistTensor:
     tensor._spec = spec
     if link is not None:
         tensor._link = link
+    if staging.current is not None:
+        staging.current.made.append((weakref.ref(tensor), spec.layout.grid))
     return tensor
 
 

@@ -12,9 +12,9 @@ from shardwise._comm import collectives, world
 from shardwise._layout.cut import rename_axes
 from shardwise._layout.grid import Grid
 from shardwise._layout.layout import Layout
-from shardwise._reshard.transfer import absent_block, transfer
+from shardwise._reshard.transfer import absent_block, next_serial, transfer
 from shardwise._rules.arguments import map_leaves
-from shardwise._tensor import outside
+from shardwise._tensor import outside, staging
 from shardwise._tensor.call import Call
 from shardwise._tensor.dist_tensor import DistTensor, wrap
 from shardwise._tensor.links import settle
@@ -35,7 +35,7 @@ def common_grid(call: Call) -> Grid:
     placed = [(position, t._spec.layout) for position, t in enumerate(call.tensors) if isinstance(t, DistTensor)]
     first, grid = min(((position, layout.grid) for position, layout in placed), key=lambda pair: len(pair[1].ranks))
     for position, layout in placed:
-        if layout.grid is not grid and _restricted(layout, grid) is None:
+        if layout.grid is not grid and restricted(layout, grid) is None:
             raise ValueError(
                 f"{call.op.title}: {_name_of(call, position)} is {layout} on {layout.grid}, but "
                 f"{_name_of(call, first)} is on {grid}; move one to the other's mesh with shardwise.reshard"
@@ -58,7 +58,7 @@ class _Marker:
     pass
 
 
-def _restricted(layout: Layout, part: Grid) -> Layout | None:
+def restricted(layout: Layout, part: Grid) -> Layout | None:
     """The same blocks seen from a sub-mesh, if its ranks hold the whole tensor between them."""
     axes = layout.grid.axes_in(part)
     if axes is None or not layout.cut_axes <= set(axes):
@@ -85,20 +85,26 @@ def joined(tensor: Tensor, grid: Grid) -> DistTensor:
     """The tensor on a sub-mesh, with no traffic. Its gradient is sent from there to all who hold it."""
     guest = settle(tensor) if isinstance(tensor, DistTensor) else on_world(tensor)
     spec, source = guest._spec, guest._spec.layout
-    target = Layout(grid, source.shape) if source.is_replicated else _restricted(source, grid)
+    target = Layout(grid, source.shape) if source.is_replicated else restricted(source, grid)
     assert target is not None
+    if staging.current is not None and (borrowed := staging.current.borrowed(guest, target)) is not None:
+        return borrowed
     is_member = grid.coordinate(world.rank()) is not None
 
     def lend(block: Tensor) -> Tensor:
         return block if is_member else outside.follow_version(absent_block(target, block, spec.order), block)
 
-    block = carried(guest._local, lend, functools.partial(transfer, source=target, target=source), lend)
+    back = functools.partial(transfer, source=target, target=source, serial=next_serial(guest._local, source, target))
+    block = carried(guest._local, lend, back, lend)
     return wrap(block, Spec(target, spec.strides, spec.dtype, spec.offset, spec.fit))
 
 
 def run_joined(call: Call, grid: Grid) -> Any:
     written = {id(call.tensors[position]) for position in call.written_positions()}
     guests = {id(tensor): tensor for tensor in call.tensors if _is_guest(tensor, grid)}
+    targets = [tensor for key, tensor in guests.items() if key in written]
+    if targets and staging.current is not None and staging.current.adopts(call, targets, grid):
+        return dispatch.run_op(call.op, call.args, call.kwargs, skip_handler=True)
     # A guest that the op writes is copied, and the result goes to every rank that holds the original.
     stand_ins = {key: joined(t, grid).clone() if key in written else joined(t, grid) for key, t in guests.items()}
     args, kwargs = call.with_tensors([stand_ins.get(id(tensor), tensor) for tensor in call.tensors])

@@ -13,7 +13,8 @@ from shardwise import _internals
 from shardwise._layout.layout import Layout
 from shardwise._layout.strides import Order
 from shardwise._reshard.run import route
-from shardwise._reshard.transfer import transfer
+from shardwise._reshard.transfer import next_serial, transfer
+from shardwise._tensor import staging
 
 Carry = Callable[[Tensor], Tensor]
 
@@ -95,8 +96,11 @@ def plain_move(source: Layout, target: Layout, order: Order | None) -> Move:
 def copy_to(block: Tensor, source: Layout, target: Layout, order: Order | None = None) -> Tensor:
     """An independent, differentiable copy in another layout. Between meshes nothing may be pending on either side."""
     if source.grid is not target.grid:
-        there = functools.partial(transfer, source=source, target=target, order=order)
-        return carried(block, there, functools.partial(transfer, source=target, target=source), there)
+        if staging.current is not None:
+            staging.current.allow_transfer(block)
+        numbered = functools.partial(transfer, serial=next_serial(block, source, target))
+        there = functools.partial(numbered, source=source, target=target, order=order)
+        return carried(block, there, functools.partial(numbered, source=target, target=source), there)
     move = plain_move(source, target.reduced(), order)
     copy = functools.partial(route(source, target), order=order, fresh=True)
     return carried(block, copy, move.back, move.ahead, move.zeros_for_none)

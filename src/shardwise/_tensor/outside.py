@@ -21,6 +21,7 @@ from shardwise._comm import notices, world
 from shardwise._layout.grid import Grid
 from shardwise._layout.strides import dense_strides
 from shardwise._rules.arguments import leaves, map_leaves, replace_leaves
+from shardwise._tensor import staging
 from shardwise._tensor.call import Call
 
 _T = TypeVar("_T")
@@ -97,6 +98,8 @@ class _Report(NamedTuple):
 
 def run_and_report(op: str, grid: Grid, blocks: list[Tensor], written: Sequence[int], run: Callable[[], Any]) -> Any:
     """`run()` on the mesh's ranks; on the others, placeholders for what it returned on the first one."""
+    if _is_private():
+        return run()
     me, device = world.rank(), blocks[0].device
     key, readers = _next_notice(grid, op, [(t.shape, t.dtype, t.requires_grad) for t in blocks])
     if grid.coordinate(me) is None:
@@ -129,6 +132,8 @@ def run_and_report(op: str, grid: Grid, blocks: list[Tensor], written: Sequence[
 
 def _next_notice(grid: Grid, *call: object) -> tuple[str, int | None]:
     """The key of the notice for this call, and how many ranks will read it if that is known."""
+    if staging.current is not None and (key := staging.current.notice_key(grid, call[0])) is not None:
+        return key, world.world_size() - len(grid.ranks)
     readers = None
     # Ranks outside may recompute less of a checkpoint than those inside, so calls in backward cannot be counted.
     if _internals.current_graph_task() < 0:
@@ -139,7 +144,7 @@ def _next_notice(grid: Grid, *call: object) -> tuple[str, int | None]:
 
 def tell_outsiders(grid: Grid, topic: str, value: _T | None) -> _T:
     """`value`, which only the mesh's ranks know, on every rank."""
-    if has_outsiders(grid):
+    if has_outsiders(grid) and not _is_private():
         key, readers = _next_notice(grid, topic)
         if world.rank() == grid.ranks[0]:
             notices.post(key, value)
@@ -147,6 +152,10 @@ def tell_outsiders(grid: Grid, topic: str, value: _T | None) -> _T:
             value = notices.read(key, readers)
     assert value is not None
     return value
+
+
+def _is_private() -> bool:
+    return staging.current is not None and staging.current.is_private
 
 
 def _is_tracked(tensor: Tensor) -> bool:

@@ -17,7 +17,7 @@ from shardwise._rules.arguments import leaves
 from shardwise._rules.infer import Inference, infer
 from shardwise._rules.names import with_torch_keywords
 from shardwise._rules.rule import Decline, Each, Lowering, Misfit, Operand, Rule
-from shardwise._tensor import destinations, meshes
+from shardwise._tensor import apart, destinations, meshes
 from shardwise._tensor.call import Call, Op
 from shardwise._tensor.dist_tensor import DistTensor
 from shardwise._tensor.fallback import Fallback
@@ -37,7 +37,10 @@ def make_plan(call: Call) -> Plan:
             f"{call.op.title} got a DistTensor inside a container that cannot be looked into; "
             "pass it directly, or in a list, tuple or dict"
         )
-    grid = meshes.common_grid(call)
+    try:
+        grid = meshes.common_grid(call)
+    except ValueError:
+        return _as_plan(apart.run_apart)  # whether they may meet depends on when the call is made
     if meshes.needs_joining(call, grid):
         return _as_plan(functools.partial(meshes.run_joined, grid=grid))
     _refuse_writes_to_broadcast_dims(call)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwise._comm import collectives, notices, world
-from shardwise._tensor import convert, outside
+from shardwise._tensor import convert, outside, staging
 from shardwise._tensor.dist_tensor import DistTensor
 from shardwise._tensor.links import Mirror
 
@@ -32,6 +32,8 @@ def full(tensor: DistTensor, what: str) -> Tensor:
 
 def read(tensor: DistTensor, what: str) -> Tensor:
     """The whole tensor without its history, not to be written: it may be the block itself."""
+    if staging.current is not None and (shared := staging.current.read(tensor, what)) is not None:
+        return shared
     _require_member(tensor, what)
     return convert.block_in(tensor.detach(), tensor._spec.layout.replicated())
 

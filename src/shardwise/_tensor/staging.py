@@ -1,0 +1,59 @@
+"""Where a running pipeline steps into dispatch. With none running, each place costs one test."""
+
+from __future__ import annotations
+
+import abc
+import weakref
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from shardwise._layout.grid import Grid
+from shardwise._layout.layout import Layout
+
+if TYPE_CHECKING:
+    from shardwise._tensor.call import Call
+    from shardwise._tensor.dist_tensor import DistTensor
+
+
+class Staging(abc.ABC):
+    """A forward pass through stages, each a sub-mesh, or the backward pass that belongs to it."""
+
+    # While set, the ranks of other stages do not run this code, and nothing may be said to them.
+    is_private = False
+    # Every DistTensor that was made during the pass, with its mesh.
+    made: list[tuple[weakref.ref[DistTensor], Grid]]
+
+    @abc.abstractmethod
+    def gathered(self, call: Call) -> list[Tensor] | None:
+        """The operands of a call on several stages, all on one; None if they are not on stages."""
+
+    @abc.abstractmethod
+    def borrowed(self, guest: DistTensor, target: Layout) -> DistTensor | None:
+        """A tensor of a parent mesh on a sub-mesh; None to let it join as usual."""
+
+    @abc.abstractmethod
+    def adopts(self, call: Call, written: list[Tensor], grid: Grid) -> bool:
+        """Whether the guests that a call writes have now become tensors of `grid`."""
+
+    @abc.abstractmethod
+    def redirected(self, tensor: Tensor, target: Layout) -> tuple[Tensor, Layout]:
+        """What a user's `reshard` means here."""
+
+    @abc.abstractmethod
+    def allow_transfer(self, block: Tensor) -> None:
+        """Raise unless all ranks can take part in a blocking move between meshes."""
+
+    @abc.abstractmethod
+    def notice_key(self, grid: Grid, topic: object) -> str | None:
+        """The key of the next notice from a stage. Elsewhere it returns once that is there. None: the usual key."""
+
+    @abc.abstractmethod
+    def read(self, tensor: DistTensor, what: str) -> Tensor | None:
+        """The whole of a stage's tensor, on every rank; None for any other tensor."""
+
+
+# Not per thread: checkpoints of CUDA tensors are recomputed on other threads.
+current: Staging | None = None
+# For the stages of every pipeline so far, the meshes that they divide.
+parents: dict[Grid, set[Grid]] = {}
