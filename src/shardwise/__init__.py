@@ -1,6 +1,9 @@
 """shardwise: run an eager PyTorch program on many devices, with the results of one."""
 
 from shardwise import _ops  # noqa: F401 (registers its entries)
+from shardwise._checkpoint.load import load
+from shardwise._checkpoint.materialize import materialize
+from shardwise._checkpoint.save import save
 from shardwise._comm.mesh import ProcessMesh, barrier, init_mesh
 from shardwise._comm.world import device, rank, world_size
 from shardwise._layout.placements import Partial, Replicate, Shard
@@ -9,8 +12,11 @@ from shardwise._ops.custom import register_rule
 from shardwise._ops.factories import arange, empty, full, ones, rand, randn, zeros
 from shardwise._ops.local_map import local_map
 from shardwise._ops.streams import random_mode
+from shardwise._ops.strict import strict
 from shardwise._parallel.auto.planner import auto_plan
+from shardwise._parallel.loader import shard_dataloader
 from shardwise._parallel.parallelize import parallelize
+from shardwise._parallel.pipeline.pipeline import Pipeline
 from shardwise._tensor.backward import grad
 from shardwise._tensor.create import from_local, reshard, shard_tensor
 from shardwise._tensor.dist_attr import DistAttr
@@ -21,6 +27,7 @@ __all__ = [
     "DistAttr",
     "DistTensor",
     "Partial",
+    "Pipeline",
     "ProcessMesh",
     "Replicate",
     "Shard",
@@ -34,7 +41,9 @@ __all__ = [
     "full",
     "grad",
     "init_mesh",
+    "load",
     "local_map",
+    "materialize",
     "no_sync",
     "ones",
     "parallelize",
@@ -44,7 +53,10 @@ __all__ = [
     "rank",
     "register_rule",
     "reshard",
+    "save",
+    "shard_dataloader",
     "shard_tensor",
+    "strict",
     "world_size",
     "zeros",
 ]

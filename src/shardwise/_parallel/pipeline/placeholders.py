@@ -1,0 +1,58 @@
+"""Blocks that stand for work done on another stage."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise import _internals
+from shardwise._comm import collectives
+from shardwise._layout.layout import Layout
+from shardwise._layout.strides import Order, dense_strides
+from shardwise._reshard.run import my_coordinate
+from shardwise._tensor.dist_tensor import DistTensor, block_of
+
+
+class _GraphStart(torch.autograd.Function):
+    """Where a stage's graph begins. Unlike a leaf, its result may be changed in place."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, held: list[Tensor], collect: Any, zeros_for_none: bool) -> Tensor:
+        ctx.collect = collect
+        ctx.set_materialize_grads(zeros_for_none)
+        return held.pop()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, ...]:
+        if gradient is not None and ctx.collect is not None:
+            ctx.collect(gradient)
+        return None, None, None, None
+
+
+def graph_start(block: Tensor, collect: Callable[[Tensor], None] | None = None, zeros_for_none: bool = False) -> Tensor:
+    """`block`, now requiring grad. Its gradient goes to `collect`."""
+    anchor = torch.empty(0, device="cpu", requires_grad=True)
+    started: Tensor = _internals.native_apply(_GraphStart)(anchor, [block], collect, zeros_for_none)
+    return started
+
+
+def absent(layout: Layout, order: Order, dtype: torch.dtype, device: torch.device, requires_grad: bool) -> Tensor:
+    """A block without values or history."""
+    shape = layout.local_shape(my_coordinate(layout.grid))
+    block = _internals.fake_empty(shape, dense_strides(shape, order), dtype, device)
+    return graph_start(block) if requires_grad else block
+
+
+def has_gradient(leaf: Tensor) -> bool:
+    return block_of(leaf).grad is not None
+
+
+def show_gradients(parameters: Iterable[Tensor]) -> None:
+    """These have gradients on their stage. Optimizers and clipping must do the same on all ranks, so all get one."""
+    for parameter in parameters:
+        block = block_of(parameter)
+        if isinstance(parameter, DistTensor) and not collectives.has_values(block) and block.grad is None:
+            block.grad = _internals.fake_empty(block.shape, block.stride(), block.dtype, block.device)

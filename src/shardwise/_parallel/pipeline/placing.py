@@ -1,0 +1,71 @@
+"""Putting parameters and buffers on their stages, in place."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from shardwise._comm import collectives, world
+from shardwise._layout.grid import Grid
+from shardwise._layout.layout import Layout
+from shardwise._layout.strides import dense_strides, order_of
+from shardwise._parallel.pipeline.scope import RESIDENT
+from shardwise._parallel.pipeline.stages import Stages
+from shardwise._reshard.run import in_order, my_coordinate
+from shardwise._tensor import memory, meshes
+from shardwise._tensor.create import allocate_block
+from shardwise._tensor.dist_tensor import DistTensor, block_of, wrap
+from shardwise._tensor.links import settle
+from shardwise._tensor.spec import Spec
+
+
+def layout_on(tensor: Tensor, name: str, stages: Stages, stage: int) -> Layout:
+    """A tensor keeps its cuts along the other mesh dims."""
+    grid = stages.grids[stage]
+    if not isinstance(tensor, DistTensor):
+        return Layout(grid, tensor.shape)
+    layout = tensor._spec.layout.reduced()
+    if layout.grid is not stages.whole:
+        raise ValueError(f"{name} is on {layout.grid}; give parallelize and Pipeline the same mesh, {stages.whole}")
+    found = layout if grid is stages.whole else meshes.restricted(layout, grid)
+    if found is None:
+        raise ValueError(
+            f"{name} is cut as {layout}, but the stages lie along {stages.whole.names[stages.axis]!r}; "
+            "cut it along other mesh dims only"
+        )
+    return found
+
+
+def place(tensor: Tensor, layout: Layout, whole: Grid) -> None:
+    """The tensor stays the same object, with the first rank's values. Other stages free its memory."""
+    gradient = tensor.grad if tensor.is_leaf else None
+    placed = _from_first_rank(tensor, layout, whole).requires_grad_(tensor.requires_grad)
+    placed_gradient = None if gradient is None else _from_first_rank(gradient, layout, whole)
+    if isinstance(tensor, DistTensor):
+        tensor._become(placed)
+    else:
+        vars(placed).update(memory.user_attributes(tensor))
+        if isinstance(tensor, torch.nn.Parameter):
+            vars(placed).update(_is_param=True)
+        torch.utils.swap_tensors(tensor, placed)
+    tensor.grad = placed_gradient
+    setattr(tensor, RESIDENT, True)
+
+
+def _from_first_rank(tensor: Tensor, layout: Layout, whole: Grid) -> DistTensor:
+    """Each block comes from the first rank of the whole mesh that holds it."""
+    cut_axes = settle(tensor)._spec.layout.cut_axes if isinstance(tensor, DistTensor) else frozenset()
+    order, me = order_of(tensor.shape, tensor.stride()), world.rank()
+    block = block_of(tensor).detach()
+    if not block.is_meta:
+        holders = whole.peer_ranks(my_coordinate(whole), [axis for axis in range(whole.ndim) if axis not in cut_axes])
+        ranks = tuple(rank for rank in holders if rank == holders[0] or rank in layout.grid.ranks)
+        if me in ranks:
+            # A view would keep all of its base alive, and the broadcast would write to its other views.
+            is_view = block.untyped_storage().nbytes() != block.nbytes
+            block = in_order(block.to(world.device()), order, copy=is_view)
+            collectives.broadcast(block, ranks)
+    if me not in layout.grid.ranks:
+        strides = dense_strides(layout.local_shape(my_coordinate(layout.grid)), order)
+        block = allocate_block(layout, strides, block.dtype, block.device if block.is_meta else world.device())
+    return wrap(block, Spec.dense(layout, block.dtype, order))

@@ -1,0 +1,212 @@
+"""What holds while a pipelined model runs: an op runs on the latest stage among its operands, and they move there.
+
+So tensors only ever flow to later stages, and gradients to earlier ones. A tied weight is one tensor on
+its first stage, and flows in the same way.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import hashlib
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise import _internals
+from shardwise._comm import callers, notices, world
+from shardwise._comm.pairs import PeerStopped
+from shardwise._layout.grid import Grid
+from shardwise._layout.layout import Layout
+from shardwise._parallel.pipeline.stages import Stages
+from shardwise._tensor import convert, meshes, outside, staging
+from shardwise._tensor.call import Call
+from shardwise._tensor.dist_tensor import DistTensor, wrap
+from shardwise._tensor.links import settle, stamp_of
+from shardwise._tensor.spec import Spec
+
+# Set on a stage's parameters and buffers, which stay where they are.
+RESIDENT = "_shardwise_resident"
+
+
+class Copy(NamedTuple):
+    source: Tensor  # a block, held so that its id stays its own
+    tensor: DistTensor
+
+
+class _Overtaken:
+    """The link of a tensor whose memory was since changed in place on a later stage."""
+
+    def update(self, tensor: DistTensor | None = None) -> None:
+        raise RuntimeError(
+            "a view or alias of this tensor was changed in place by a later pipeline stage, so its values are out of "
+            "date; write that op out of place (x = x + y), or split the model elsewhere"
+        )
+
+
+class Scope(staging.Staging):
+    """As it stands it serves a plain `model(...)` call, whose moves wait and are nodes of the graph on every rank."""
+
+    passes_begun = 0  # the same on all ranks
+
+    def __init__(self, stages: Stages) -> None:
+        self.stages = stages
+        self.made = []
+        self.copies: dict[object, Copy] = {}
+        self.crossings = 0  # of tensors between meshes, so far
+        self.notices = 0
+        self._number: int | None = None
+        self._topics: collections.Counter[object] = collections.Counter()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        staging.current = self
+        try:
+            yield
+        finally:
+            staging.current = None
+            self.made.clear()
+
+    @contextlib.contextmanager
+    def forward_pass(self) -> Iterator[None]:
+        # Ranks may recompute different parts of a checkpoint, so passes in backward cannot be counted.
+        if _internals.current_graph_task() < 0:
+            Scope.passes_begun += 1
+            self._number, self._topics = Scope.passes_begun, collections.Counter()
+        with self.running():
+            try:
+                yield
+            finally:
+                if self._number is not None:
+                    self.post_progress(self._number, has_failed=sys.exc_info()[0] is not None)
+
+    # ---- tensors
+
+    def moved(self, tensor: DistTensor, stage: int) -> DistTensor:
+        """A stage's tensor on a later one. All uses there share one copy."""
+        block = settle(tensor)._local
+        key = (id(block), stamp_of(block), stage, torch.is_grad_enabled())
+        if key not in self.copies:
+            self.copies[key] = Copy(block, convert.resharded(tensor, self.stages.on_stage(tensor._spec.layout, stage)))
+        return self.copies[key].tensor
+
+    def gathered(self, call: Call) -> list[Tensor] | None:
+        holders = [self.stages.holder_of(tensor) for tensor in call.tensors]
+        if len(found := {holder for holder in holders if holder is not None}) < 2:
+            return None
+        stage, operands = max(found), []
+        for tensor, holder in zip(call.tensors, holders, strict=True):
+            is_there = holder in (None, stage) or not isinstance(tensor, DistTensor)
+            operands.append(tensor if is_there else self.moved(tensor, stage))  # type: ignore[arg-type]
+        for position in call.written_positions():
+            original, copy = call.tensors[position], operands[position]
+            if isinstance(original, DistTensor) and isinstance(copy, DistTensor) and original is not copy:
+                self.migrate(original, copy, call.op.title)
+                operands[position] = original
+        return operands
+
+    def migrate(self, tensor: DistTensor, copy: DistTensor, writer: str) -> None:
+        """A tensor that a later stage changes in place lies there from then on."""
+        if tensor._local is copy._local:
+            return
+        root = _internals.root_of(tensor._local)
+        if getattr(tensor, RESIDENT, False) or getattr(root, RESIDENT, False):
+            raise RuntimeError(
+                f"{writer} changes a parameter or buffer of stage {self.stages.holder_of(tensor)} with values of stage "
+                f"{self.stages.holder_of(copy)}; choose split_at so that a module runs no later than its own stage"
+            )
+        for reference, grid in self.made:
+            alias: Any = reference() if grid is tensor._spec.layout.grid else None
+            if alias is not None and alias is not tensor and _internals.same_storage(alias._local, tensor._local):
+                alias._link = _Overtaken()
+        tensor._become(copy)
+
+    def borrowed(self, guest: DistTensor, target: Layout) -> DistTensor | None:
+        return None
+
+    def adopts(self, call: Call, written: list[Tensor], grid: Grid) -> bool:
+        return False
+
+    def allow_transfer(self, block: Tensor) -> None:
+        self.crossings += 1
+
+    def redirected(self, tensor: Tensor, target: Layout) -> tuple[Tensor, Layout]:
+        """A plan speaks of the whole mesh. Asking for a layout on it keeps a tensor on its stage."""
+        stages, holder = self.stages, self.stages.holder_of(tensor)
+        wanted = stages.indices.get(target.grid)
+        if not isinstance(tensor, DistTensor) or len(stages.grids) == 1:
+            return tensor, target
+        if holder is None:
+            is_lent = wanted is not None and meshes.restricted(tensor._spec.layout, target.grid) is not None
+            return meshes.joined(tensor, target.grid) if is_lent else tensor, target
+        if target.grid is stages.whole:
+            return tensor, meshes.restricted(target, stages.grids[holder]) or target
+        return self.moved(tensor, wanted) if wanted is not None and wanted > holder else tensor, target
+
+    # ---- values that steer the program
+
+    def read(self, tensor: DistTensor, what: str) -> Tensor | None:
+        holder = self.stages.holder_of(tensor)
+        if holder is None or self.is_private:
+            return None
+        if self._number is None:
+            raise RuntimeError(
+                f"{what} reads a stage's values while a checkpoint is recomputed, which the other stages cannot "
+                "follow; train this model with Pipeline.step"
+            )
+        layout = tensor._spec.layout
+        block = convert.block_in(tensor.detach(), layout.replicated())
+        own = block.cpu().clone() if holder == self.stages.mine else None
+        return outside.tell_outsiders(layout.grid, f"{what} of {layout}", own)
+
+    def notice_key(self, grid: Grid, topic: object) -> str | None:
+        if self._number is None or grid not in self.stages.indices:
+            return None
+        self.notices += 1
+        # Counted by line, so that a value which only one stage prints does not shift the others.
+        topic = (grid.ranks, topic, callers.user_line().rpartition(":")[2])
+        self._topics[topic] += 1
+        key = "stage/" + hashlib.sha256(repr((self._number, topic, self._topics[topic])).encode()).hexdigest()[:24]
+        if grid.coordinate(world.rank()) is None:
+            self._wait_for(key, grid, self._number)
+        return key
+
+    def post_progress(self, number: int, has_failed: bool) -> None:
+        if len(self.stages.grids) > 1 and world.rank() == self.stages.grids[self.stages.mine].ranks[0]:
+            notices.post(f"progress/{world.rank()}", (number, has_failed))
+
+    def _wait_for(self, key: str, grid: Grid, number: int) -> None:
+        """A stage that has left this pass will never post the notice."""
+        left = notices.wait_unless(key, f"progress/{grid.ranks[0]}", lambda progress: progress[0] >= number)
+        if left is not None and left[1]:
+            raise PeerStopped(f"stage {self.stages.indices[grid]} of the pipeline failed; see rank {grid.ranks[0]}")
+        if left is not None:
+            raise RuntimeError(
+                f"at {callers.user_line()} rank {world.rank()} needs values of stage {self.stages.indices[grid]}, "
+                "which did not run this line; inside a pipelined model and its loss_fn, read a value on all ranks"
+            )
+
+
+def adopt(guest: Tensor, grid: Grid, writer: str) -> None:
+    """Turn a plain tensor, or one of the whole mesh, into a copy of itself on a stage."""
+    original = guest
+    if not isinstance(guest, DistTensor):
+        scope, staging.current = staging.current, None  # a tensor that the scope watches cannot be swapped
+        original = wrap(guest.detach(), Spec.like(guest, Layout(meshes.world_grid(), guest.shape)))
+        staging.current = scope
+        try:
+            if _internals.root_of(guest) is not guest:
+                raise RuntimeError
+            torch.utils.swap_tensors(guest, original)
+        except RuntimeError:
+            raise RuntimeError(
+                f"{writer} writes values of one pipeline stage, with their gradient, into a plain tensor that has "
+                "views or other uses; make it from a tensor of that stage, as in x.new_zeros(...)"
+            ) from None
+    assert isinstance(guest, DistTensor)
+    copy = meshes.joined(original, grid).clone()
+    assert isinstance(copy, DistTensor)
+    guest._become(copy)

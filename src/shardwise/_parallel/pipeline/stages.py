@@ -1,0 +1,39 @@
+"""The sub-meshes along a pipeline's mesh dim."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from shardwise._comm import world
+from shardwise._layout.grid import Grid
+from shardwise._layout.layout import Layout
+from shardwise._tensor.dist_tensor import DistTensor
+
+
+class Stages:
+    def __init__(self, whole: Grid, axis: int) -> None:
+        count, place = whole.shape[axis], whole.coordinate(world.rank())
+        assert place is not None
+        self.whole, self.axis = whole, axis
+        self.grids = [whole.select({axis: index}) for index in range(count)] if count > 1 else [whole]
+        self.indices = {grid: index for index, grid in enumerate(self.grids)}
+        self.mine = place[axis]
+        # A tensor keeps its cuts from stage to stage, so a rank only ever talks to the one at its own place in each.
+        self.partners = whole.peer_ranks(place, [axis])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return stages_of, (self.whole, self.axis)
+
+    def holder_of(self, value: object) -> int | None:
+        """The stage on which a tensor lies; None for anything else."""
+        return self.indices.get(value._spec.layout.grid) if type(value) is DistTensor else None
+
+    def on_stage(self, layout: Layout, stage: int) -> Layout:
+        """A layout of one stage, on another."""
+        return Layout(self.grids[stage], layout.shape, layout.cuts, idle=layout.reduced().idle)
+
+
+@functools.cache
+def stages_of(whole: Grid, axis: int) -> Stages:
+    return Stages(whole, axis)

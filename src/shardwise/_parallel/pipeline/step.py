@@ -1,0 +1,321 @@
+"""One `Pipeline.step`. Sends do not wait, and each stage runs backward over its own part of the graph alone."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from shardwise import _internals
+from shardwise._comm import collectives, notices, world
+from shardwise._comm.pairs import Label, Mailbox, PeerStopped
+from shardwise._layout.grid import Grid
+from shardwise._layout.layout import Layout
+from shardwise._parallel.pipeline import placeholders, schedules
+from shardwise._parallel.pipeline.loans import Loans
+from shardwise._parallel.pipeline.scope import Copy, Scope, adopt
+from shardwise._parallel.pipeline.skipping import Lessons
+from shardwise._parallel.pipeline.stages import Stages
+from shardwise._reshard.run import in_order, my_coordinate
+from shardwise._tensor import buckets, held_gradients, meshes
+from shardwise._tensor.call import Call
+from shardwise._tensor.dist_tensor import DistTensor, block_of, wrap
+from shardwise._tensor.links import settle, stamp_of
+from shardwise._tensor.spec import Spec
+
+_SECONDS_FOR_A_STAGE_TO_FAIL = 20.0
+
+
+@dataclasses.dataclass
+class _Crossing:
+    """A tensor that went to a later stage, whose gradient comes back the same way."""
+
+    peer: int
+    label: Label
+    root: Tensor | None = None  # on the sender
+    gradient: Tensor | None = None  # on the receiver
+
+    def collect(self, gradient: Tensor) -> None:
+        self.gradient = gradient if self.gradient is None else self.gradient + gradient
+
+
+@dataclasses.dataclass
+class _Microbatch:
+    """What lives from its forward pass to its backward pass."""
+
+    index: int
+    copies: dict[object, Copy] = dataclasses.field(default_factory=dict)
+    sent: list[_Crossing] = dataclasses.field(default_factory=list)
+    received: list[_Crossing] = dataclasses.field(default_factory=list)
+    transfers: int = 0
+    loss: Tensor | None = None
+
+
+class _Outcome(NamedTuple):
+    """What a rank tells all the others at the end."""
+
+    error: Exception | None
+    microbatches: int
+    losses: dict[int, float]
+    have_gradients: set[int]
+    repaid: set[int]
+    skippable: set[int]
+
+
+class Step(Scope):
+    def __init__(self, stages: Stages, model: nn.Module) -> None:
+        super().__init__(stages)
+        self.trains = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+        self.models = {id(model): model}  # the loss may call other pipelined models
+        self.is_in_backward = False
+        self.lessons = Lessons()
+        self._mailbox = Mailbox(stages.partners)
+        self._loans = Loans()
+        self._current = _Microbatch(0)
+        self._losses: dict[int, Tensor] = {}
+        self._loss_dtype = torch.get_default_dtype()
+
+    def run(self, loss_of: Callable[[Any], Any], microbatches: Sequence[Any], schedule: str) -> Tensor:
+        stages, count, first_pass = self.stages, len(microbatches), Scope.passes_begun
+        waiting: dict[int, _Microbatch] = {}
+        error: Exception | None = None
+        try:
+            for kind, index in schedules.passes(schedule, stages.mine, len(stages.grids), count):
+                if kind == "forward":
+                    waiting[index] = self._forward(index, loss_of, microbatches[index])
+                else:
+                    self._backward(waiting.pop(index), count)
+        except Exception as caught:
+            error = caught
+        self._current = _Microbatch(0)
+        return self._finish(error, count, first_pass)
+
+    # ---- forward
+
+    def _forward(self, index: int, loss_of: Callable[[Any], Any], microbatch: Any) -> _Microbatch:
+        self._current = current = _Microbatch(index)
+        with self.forward_pass():
+            loss = loss_of(microbatch)
+            if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
+                found = f"{list(loss.shape)} {loss.dtype}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+                raise ValueError(f"loss_fn returned {found}; it must return a floating-point tensor with one element")
+            if self.trains and not loss.requires_grad:
+                raise RuntimeError("the loss does not require grad; to evaluate, call step under torch.no_grad()")
+            loss = loss.reshape(())
+        self._loss_dtype = loss.dtype
+        block = block_of(settle(loss) if isinstance(loss, DistTensor) else loss)
+        if collectives.has_values(block):
+            current.loss, self._losses[index] = block, block.detach().clone()
+        return current if self.trains else _Microbatch(index)
+
+    def moved(self, tensor: DistTensor, stage: int) -> DistTensor:
+        block, spec = settle(tensor)._local, tensor._spec
+        target = self.stages.on_stage(spec.layout, stage)
+        if self.is_private:
+            return self._copy_from_forward(tensor, target)
+        self.crossings += 1
+        # Whatever the grad mode: a reentrant checkpoint runs without gradients first, and needs them later.
+        is_tracked = self.trains and block.requires_grad
+        is_loan = block.is_leaf and (is_tracked or isinstance(tensor, nn.Parameter))
+        copies, key = self._loans.copies if is_loan else self._current.copies, (id(block), stamp_of(block), target)
+        if key not in copies:
+            with self._graph_mode():
+                arrived = self._carry(tensor, stage, is_tracked and not is_loan)
+                copy = wrap(arrived, Spec.dense(target, spec.dtype, spec.order))
+                if is_loan and is_tracked:
+                    self._loans.add(tensor, copy)
+            copies[key] = Copy(block, copy)
+        return copies[key].tensor
+
+    def _graph_mode(self) -> contextlib.AbstractContextManager[Any]:
+        # Leaving inference mode also turns gradients on.
+        return torch.inference_mode(False) if self.trains else contextlib.nullcontext()
+
+    def _carry(self, tensor: DistTensor, stage: int, is_tracked: bool) -> Tensor:
+        """This rank's block of the copy on `stage`."""
+        stages, current, block, spec = self.stages, self._current, tensor._local, tensor._spec
+        holder, target = stages.indices[spec.layout.grid], stages.on_stage(spec.layout, stage)
+        current.transfers += 1
+        checksum = zlib.crc32(repr((spec.layout, spec.dtype, is_tracked)).encode())
+        label = Label(current.index, current.transfers, checksum)
+        if stages.mine == holder:
+            # A copy, as the block may be changed in place while it is on its way.
+            sent = in_order(block if is_tracked else block.detach(), None, copy=True)
+            self._mailbox.send(stages.partners[stage], label, sent)
+            if is_tracked:
+                current.sent.append(_Crossing(stages.partners[stage], label, root=sent))
+        if stages.mine != stage:
+            return placeholders.absent(target, spec.order, spec.dtype, block.device, is_tracked)
+        crossing = _Crossing(stages.partners[holder], label)
+        shape = target.local_shape(my_coordinate(target.grid))
+        arrived = self._mailbox.receive(crossing.peer, label, shape, spec.dtype, block.device)
+        assert arrived is not None
+        arrived = in_order(arrived, spec.order)
+        if not is_tracked:
+            return arrived
+        current.received.append(crossing)
+        return placeholders.graph_start(arrived, crossing.collect, zeros_for_none=target.thinnest == 0)
+
+    def borrowed(self, guest: DistTensor, target: Layout) -> DistTensor | None:
+        block = guest._local
+        if not (self.trains and block.requires_grad and target.grid in self.stages.indices):
+            return None
+        if self.is_private:
+            return self._copy_from_forward(guest, target)
+        self.crossings += 1
+        key = (id(block), stamp_of(block), target)
+        if key not in self._loans.copies:
+            with self._graph_mode():
+                copy = meshes.joined(guest.detach(), target.grid).detach()
+                self._loans.add(guest, copy)
+            self._loans.copies[key] = Copy(block, copy)
+        return self._loans.copies[key].tensor
+
+    def _copy_from_forward(self, tensor: DistTensor, target: Layout) -> DistTensor:
+        """A checkpoint gives its inputs back as aliases, and the stage that sent them is busy with something else."""
+        block = tensor._local
+        for source, copy in reversed([*self._loans.copies.values(), *self._current.copies.values()]):
+            if copy._spec.layout is target and _are_aliases(source, block):
+                return copy
+        raise self.unshared("uses a tensor of another stage, or a plain one that requires grad,")
+
+    def adopts(self, call: Call, written: list[Tensor], grid: Grid) -> bool:
+        """Writing to a plain tensor would send the values to all ranks, and a gradient from all of them."""
+        has_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors)
+        if grid not in self.stages.indices or not (has_gradient or self.is_in_backward):
+            return False
+        for guest in written:
+            adopt(guest, grid, call.op.title)
+        return True
+
+    def allow_transfer(self, block: Tensor) -> None:
+        if self.is_private:
+            raise self.unshared("moves a tensor off its stage")
+        if block.requires_grad and torch.is_grad_enabled():
+            raise RuntimeError(
+                "inside Pipeline.step a tensor that requires grad can only move to a later stage; "
+                "leave it where it is, as ops fetch their operands, or detach() it"
+            )
+        super().allow_transfer(block)
+
+    def unshared(self, what: str) -> RuntimeError:
+        """For code that needs the other stages while they are not running it."""
+        if self.is_in_backward:
+            return RuntimeError(
+                f"the backward pass of stage {self.stages.mine} {what} which it can only do in forward; "
+                "a checkpointed region or a custom Function must lie within one stage"
+            )
+        return self.lessons.surprise(what)
+
+    # ---- backward
+
+    def _backward(self, microbatch: _Microbatch, count: int) -> None:
+        if not self.trains:
+            return
+        self._current, roots, seeds = microbatch, [], []
+        for crossing in microbatch.sent:
+            root = crossing.root
+            assert root is not None
+            gradient = self._mailbox.receive(crossing.peer, crossing.label, root.shape, root.dtype, root.device)
+            if gradient is not None:
+                roots.append(root)
+                seeds.append(gradient)
+        if microbatch.loss is not None:
+            roots.append(microbatch.loss)
+            seeds.append(torch.full_like(microbatch.loss, 1 / count))
+        is_last = microbatch.index == count - 1
+        quiet = contextlib.nullcontext() if is_last else held_gradients.no_sync()
+        self.is_private = self.is_in_backward = True
+        try:
+            with self.running(), quiet, torch.autocast(world.device().type, enabled=False):
+                if roots:
+                    torch.autograd.backward(roots, seeds)
+        finally:
+            self.is_private = self.is_in_backward = False
+        for crossing in microbatch.received:
+            gradient, crossing.gradient = crossing.gradient, None
+            self._mailbox.send(crossing.peer, crossing.label, gradient if gradient is None else gradient.contiguous())
+        if is_last and not held_gradients.is_quiet():
+            buckets.send_held_gradients()  # if the last micro-batch reached no parameter here
+        self._current = _Microbatch(0)
+
+    # ---- the end, which all ranks reach together
+
+    def _finish(self, error: Exception | None, count: int, first_pass: int) -> Tensor:
+        stages = self.stages
+        if error is not None:
+            self.post_progress(first_pass + count, has_failed=True)
+            # The rest of this stage may be waiting for this rank in a collective. Then only its exit can end the job.
+            mates = stages.grids[stages.mine].ranks
+            if not isinstance(error, PeerStopped) and not notices.meet(mates, _SECONDS_FOR_A_STAGE_TO_FAIL):
+                raise error
+        self._mailbox.close()
+        parameters = list({id(p): p for model in self.models.values() for p in model.parameters()}.values())
+        outcomes = collectives.gather_objects(self._outcome(error, count, parameters), stages.whole.ranks)
+        Scope.passes_begun = first_pass + max(outcome.microbatches for outcome in outcomes)
+        _raise_any_failure(error, outcomes, stages.whole.ranks)
+
+        self.lessons.keep(set.intersection(*(outcome.skippable for outcome in outcomes)))
+        if self.trains:
+            have_gradients = set().union(*(outcome.have_gradients for outcome in outcomes))
+            placeholders.show_gradients([parameters[index] for index in sorted(have_gradients)])
+            self._loans.repay(set().union(*(outcome.repaid for outcome in outcomes)))
+        losses = {index: loss for outcome in outcomes for index, loss in outcome.losses.items()}
+        return torch.tensor(sum(losses.values()) / count, dtype=self._loss_dtype, device=world.device())
+
+    def _outcome(self, error: Exception | None, count: int, parameters: list[nn.Parameter]) -> _Outcome:
+        if error is not None:
+            kind = type(error) if type(error) in _KEPT_ERRORS else RuntimeError
+            text = str(error) if kind is type(error) else f"{type(error).__name__}: {error}"
+            return _Outcome(kind(text), count, {}, set(), set(), set())
+        mine = [(i, p) for i, p in enumerate(parameters) if self.stages.holder_of(p) == self.stages.mine]
+        have_gradients = {index for index, parameter in mine if placeholders.has_gradient(parameter)}
+        losses = {index: loss.item() for index, loss in self._losses.items()}
+        return _Outcome(None, count, losses, have_gradients, self._loans.with_gradients(), self.lessons.good())
+
+
+_KEPT_ERRORS = {
+    PeerStopped,
+    AssertionError,
+    AttributeError,
+    IndexError,
+    KeyError,
+    NotImplementedError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+    ZeroDivisionError,
+    torch.OutOfMemoryError,
+}
+
+
+def _raise_any_failure(own: Exception | None, outcomes: list[_Outcome], ranks: Sequence[int]) -> None:
+    for rank, outcome in zip(ranks, outcomes, strict=True):
+        if outcome.microbatches != outcomes[0].microbatches:
+            raise ValueError(
+                f"rank {ranks[0]} has {outcomes[0].microbatches} micro-batches and rank {rank} has "
+                f"{outcome.microbatches}; give every rank the same ones"
+            )
+    if own is not None and not isinstance(own, PeerStopped):
+        raise own
+    errors = [(rank, o.error) for rank, o in zip(ranks, outcomes, strict=True) if o.error is not None]
+    for rank, error in errors:
+        if not isinstance(error, PeerStopped):
+            raise type(error)(f"{error.args[0]} (on rank {rank} of the pipeline)")
+    if errors:
+        raise RuntimeError(
+            f"rank {errors[0][0]} waited for a tensor that no stage sent; "
+            "give every rank the same micro-batches, and run the same code on them"
+        )
+
+
+def _are_aliases(first: Tensor, second: Tensor) -> bool:
+    def view_of(tensor: Tensor) -> object:
+        return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.requires_grad
+
+    return view_of(first) == view_of(second) and _internals.same_storage(first, second)
