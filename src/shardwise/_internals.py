@@ -6,6 +6,7 @@ import contextlib
 import functools
 import types
 import weakref
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -192,6 +193,12 @@ def will_accumulate(accumulator: Any) -> bool:
         return False
 
 
+def node_before_cast(tensor: Tensor) -> Any:
+    """If `tensor` is the recorded result of `.to()`: the node of its source."""
+    node = tensor.grad_fn
+    return node.next_functions[0][0] if type(node).__name__ == "ToCopyBackward0" and node is not None else None
+
+
 def gradient_hooks(leaf: Any) -> list[Any]:
     return [*(leaf._backward_hooks or {}).values(), *(leaf._post_accumulate_grad_hooks or {}).values()]
 
@@ -238,6 +245,31 @@ def weights_swappable(model: torch.nn.Module) -> Iterator[None]:
     finally:
         for layer in layers:
             layer._flat_weight_refs = [None if w is None else weakref.ref(w) for w in layer._flat_weights]
+
+
+# ---- modules
+
+
+def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
+    """The dict in which attribute access looks a module's own parameters up."""
+    return module._parameters
+
+
+def set_parameters(module: torch.nn.Module, parameters: dict[str, Any]) -> None:
+    vars(module)["_parameters"] = parameters
+
+
+@contextlib.contextmanager
+def without_weak_references(model: torch.nn.Module) -> Iterator[None]:
+    """Recurrent layers watch their weights through weak references, which `swap_tensors` refuses."""
+    recurrent: list[Any] = [module for module in model.modules() if isinstance(module, torch.nn.RNNBase)]
+    for module in recurrent:
+        module._flat_weight_refs = []
+    try:
+        yield
+    finally:
+        for module in recurrent:
+            module._flat_weight_refs = [None if w is None else weakref.ref(w) for w in module._flat_weights]
 
 
 # ---- process groups
