@@ -103,40 +103,54 @@ class Chooser:
         return Pick(option, cuts, self._owners(cuts) if option.gathers_outputs else [])
 
     def choose(self) -> list[Pick]:
-        """First the classes that no op blocks; then, for the weights that are left, whatever pays for its moves."""
-        firm = self._unblocked()
-        extra: list[Pick] = []
-        best = self.bill(firm).gain
+        """First whole classes; then whatever pays for its moves, in place of anything that an op blocks."""
+        firm, extra = self._whole_classes()
+        best = self.bill(firm + extra).gain
         for _ in range(_MOST_ROUNDS):
             before = best
-            trials = [(self._with(option, firm, extra), option) for option in self.options]
-            ranked = sorted(((found[0], option) for found, option in trials if found), key=lambda pair: -pair[0])
-            for _, option in (pair for pair in ranked if pair[0] > before):
-                found = self._with(option, firm, extra)
+            trials = [(found[0], option) for option in self.options if (found := self._with(option, firm, extra))]
+            for gain, option in sorted(trials, key=lambda trial: (-trial[0], trial[1].gathers_outputs)):
+                found = self._with(option, firm, extra) if gain > before else None
                 if found and found[0] > best:
                     best, extra = found
             if best == before:
                 break
         return firm + extra
 
-    def _unblocked(self) -> list[Pick]:
-        """In order of cost per gain: the model's width divides every weight, but at a far higher price than pairs."""
+    def _whole_classes(self) -> tuple[list[Pick], list[Pick]]:
+        """Those that no op blocks, and the others.
+
+        They are taken in order of cost per saving: the model's width divides every weight, but pairs do it for less.
+        """
         alone = [pick for option in self.options if option.is_whole_class and (pick := self.pick(option))]
-        bills = [(self.bill([pick]), pick.option) for pick in alone]
-        clear = [(bill, option) for bill, option in bills if not bill.blockers and bill.gain > 0]
-        picks: list[Pick] = []
+        bills = [(self.bill([pick]), pick) for pick in alone]
+        paying = [(bill, pick) for bill, pick in bills if bill.gain > 0 and (not bill.blockers or self._is_pair(pick))]
+        free: list[Pick] = []
+        blocked: list[Pick] = []
         best = 0.0
-        for _, option in sorted(clear, key=lambda pair: round(pair[0].cost / pair[0].saved, 9)):
-            if pick := self.pick(option, picks):
-                bill = self.bill([*picks, pick])
-                if bill.gain > best and not bill.blockers:
-                    picks, best = [*picks, pick], bill.gain
-        return picks
+        for own, first in sorted(paying, key=lambda pair: round(pair[0].cost / pair[0].saved, 9)):
+            pick = self.pick(first.option, free + blocked)
+            if pick and (gain := self.bill([*free, *blocked, pick]).gain) > best:
+                (blocked if own.blockers else free).append(pick)
+                best = gain
+        return free, blocked
+
+    def _is_pair(self, pick: Pick) -> bool:
+        matrices = [(index, digit.dim) for index, digit in pick.cuts.items() if self.graph.values[index].is_matrix]
+        return len({matrix in self.summed for matrix in matrices}) == 2
 
     def _with(self, option: Option, firm: list[Pick], extra: list[Pick]) -> tuple[float, list[Pick]] | None:
-        """The gain and the extra picks, if `option` replaces those that it overlaps."""
+        """The gain and the extra picks, if `option` replaces those that it overlaps, wholly or only where it does."""
         pick = None if any(other.option is option for other in extra) else self.pick(option, firm)
         if pick is None:
             return None
-        changed = [*(other for other in extra if other.cuts.keys().isdisjoint(pick.cuts)), pick]
-        return self.bill(firm + changed).gain, changed
+        apart = [other for other in extra if other.cuts.keys().isdisjoint(pick.cuts)]
+        rests = [self._without(other, pick.cuts) for other in extra if not other.cuts.keys().isdisjoint(pick.cuts)]
+        choices = [[*apart, pick], *([[*apart, *filter(None, rests), pick]] if any(rests) else [])]
+        return max(((self.bill(firm + choice).gain, choice) for choice in choices), key=lambda found: found[0])
+
+    def _without(self, pick: Pick, taken: Cuts) -> Pick | None:
+        cuts = {index: digit for index, digit in pick.cuts.items() if index not in taken}
+        if not any(self.graph.values[index].is_matrix for index in cuts):
+            return None
+        return Pick(pick.option, cuts, [name for name in self._owners(cuts) if name in pick.gathered])

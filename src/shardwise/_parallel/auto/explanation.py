@@ -8,22 +8,23 @@ from typing import Any
 
 from shardwise._parallel.auto.choice import SMALL_SHARE, Chooser, Pick, kind_of
 from shardwise._parallel.auto.pricing import Bill
-from shardwise._parallel.auto.writing import fold
+from shardwise._parallel.auto.writing import fold, in_model_order
 
 Row = Sequence[str]
 
 
 def describe_cuts(chooser: Chooser, picks: Sequence[Pick], entries: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Each row gives what its cut adds to those above it."""
-    rows: list[Row] = [("cut", "pieces", "parameters", "work", "collectives")]
+    """Each row gives what its cut adds to those that were chosen before it."""
+    groups: list[list[Row]] = []
     before = Bill()
     for count, (pick, names) in enumerate(zip(picks, entries, strict=True), 1):
         after = chooser.bill(picks[:count])
         pieces = ", ".join(sorted({str(digit.pieces) for digit in pick.cuts.values()}))
         shares = chooser.pricer.parameter_share(pick.cuts), after.work_divided - before.work_divided
         cells = [pieces], *([f"{share:.1%}"] for share in shares), [_added(before, after)]
-        rows += itertools.zip_longest(names, *cells, fillvalue="")
+        groups.append(list(itertools.zip_longest(names, *cells, fillvalue="")))
         before = after
+    rows = [("cut", "pieces", "parameters", "work", "collectives"), *itertools.chain(*in_model_order(picks, groups))]
     cut = chooser.pricer.parameter_share(index for pick in picks for index in pick.cuts)
     rows.append(("in all", "", f"{cut:.1%}", f"{before.work_divided:.1%}", _added(Bill(), before, blame=False)))
     return _table(rows)

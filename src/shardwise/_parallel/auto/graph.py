@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import dataclasses
 import functools
 import math
@@ -12,8 +14,13 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
+from shardwise._layout.grid import Grid
+from shardwise._layout.layout import Layout
 from shardwise._parallel.auto.valueless import aimed_at_meta
+from shardwise._rules import table
 from shardwise._rules.arguments import leaves, replace_leaves
+from shardwise._rules.infer import factors_of
+from shardwise._rules.rule import Decline, Lowering, Misfit, Operand, Rule, labels_of
 from shardwise._tensor.call import Op
 
 
@@ -48,6 +55,7 @@ class Signature:
     op: Op
     arguments: tuple[Sequence[Any], dict[str, Any]]
     result: Any
+    needs_gradient: tuple[bool, ...]  # of each input
     written: list[int]  # positions among the inputs
     aliases: dict[int, int]  # from an output to the input that it is, for an op in place
 
@@ -63,21 +71,38 @@ class Signature:
         found: tuple[Sequence[Any], dict[str, Any]] = replace_leaves(Form, self.arguments, inputs)
         return found
 
-    def run_on_meta(self, inputs: Sequence[Tensor]) -> Any:
-        args, kwargs = aimed_at_meta(self.op, *self.given(inputs))
-        return self.op.func(*args, **kwargs)
+    def consult(self, layouts: Sequence[Layout]) -> tuple[Rule | Lowering | None, list[Operand]]:
+        operands = [Operand(layout, form.strides, 0, form.dtype) for layout, form in zip(layouts, self.inputs)]
+        try:
+            return table.consult(self.op.spelling.key, self.op.func, *self.given(operands)), operands
+        except (Decline, Misfit):
+            return None, operands
 
     @functools.cached_property
     def work(self) -> int:
         """Operations in matrix products. They are counted on `meta`, so that all devices give one figure."""
         if sum(len(form.shape) > 1 for form in self.inputs) < 2:
             return 0
-        try:
-            with torch.no_grad(), FlopCounterMode(display=False) as counter:
-                self.run_on_meta([form.on_meta() for form in self.inputs])
-        except Exception:  # it has no meta kernel, or needs values
+        args, kwargs = aimed_at_meta(self.op, *self.given([form.on_meta() for form in self.inputs]))
+        # An op may have no meta kernel, or need values.
+        with torch.no_grad(), FlopCounterMode(display=False) as counter, contextlib.suppress(Exception):
+            self.op.func(*args, **kwargs)
+        return counter.get_total_flops() or self._work_by_rule()
+
+    def _work_by_rule(self) -> int:
+        """For a product that torch's counter does not know: each result sums over the factors that inputs share."""
+        alone = Grid((0,), (1,), ("alone",))
+        rule, operands = self.consult([Layout(alone, form.shape) for form in self.inputs])
+        if not isinstance(rule, Rule) or not rule.summed:
             return 0
-        return counter.get_total_flops()
+        try:
+            sizes, _ = factors_of(rule, operands)
+        except Decline:
+            return 0
+        kept = {label for out in rule.outputs for dim in getattr(out, "dims", out) for label in labels_of(dim)}
+        counts = collections.Counter(label for dims in rule.inputs.values() for dim in dims for label in labels_of(dim))
+        shared = [label for label, count in counts.items() if count > 1 and label not in kept]
+        return 2 * self.outputs[0].numel * math.prod(sizes[label] for label in shared) if shared else 0
 
 
 class Node(NamedTuple):
@@ -112,6 +137,7 @@ class Graph:
     parameters: list[int] = dataclasses.field(default_factory=list)
     # What each module that holds parameters returned, call by call, where that was one tensor.
     module_outputs: dict[str, list[int]] = dataclasses.field(default_factory=dict)
+    results: list[int] = dataclasses.field(default_factory=list)  # what the pass returned
 
     def add_value(self, value: Value) -> int:
         self.values.append(value)

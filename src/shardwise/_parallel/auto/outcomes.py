@@ -14,14 +14,14 @@ from shardwise._layout.cut import Cut
 from shardwise._layout.grid import Grid
 from shardwise._layout.layout import Layout
 from shardwise._layout.strides import dense_strides, order_of
+from shardwise._ops.streams import random_mode
 from shardwise._parallel.auto.graph import Form, Signature
 from shardwise._parallel.auto.valueless import aimed_at_meta
 from shardwise._reshard.plan import plan_reshard
 from shardwise._reshard.run import my_coordinate
-from shardwise._rules import table
 from shardwise._rules.arguments import leaves, map_leaves
 from shardwise._rules.infer import infer
-from shardwise._rules.rule import Decline, Lowering, Misfit, Operand, Rule
+from shardwise._rules.rule import Decline, Lowering, Operand, Rule
 from shardwise._tensor.dispatch import dispatch
 from shardwise._tensor.dist_tensor import DistTensor, block_of, wrap
 from shardwise._tensor.results import terms_of
@@ -75,16 +75,8 @@ class Oracle:
             found = self._known[signature, layouts] = self._work_out(signature, layouts)
         return found
 
-    def consult(self, signature: Signature, layouts: Sequence[Layout]) -> tuple[Rule | Lowering | None, list[Operand]]:
-        op = signature.op
-        operands = [Operand(layout, form.strides, 0, form.dtype) for layout, form in zip(layouts, signature.inputs)]
-        try:
-            return table.consult(op.spelling.key, op.func, *signature.given(operands)), operands
-        except (Decline, Misfit):
-            return None, operands
-
     def _work_out(self, signature: Signature, layouts: tuple[Layout, ...]) -> Outcome:
-        found, operands = self.consult(signature, layouts)
+        found, operands = signature.consult(layouts)
         op = signature.op
         outcome = None
         if op.handler is not None or isinstance(found, Lowering) or (found is None and op.can_open):
@@ -124,9 +116,10 @@ class Oracle:
         return Outcome(needed, inference.gradients, outputs, share, inner, not rule.is_view, rule.is_view)
 
     def _try_out(self, signature: Signature, layouts: list[Layout]) -> Outcome | None:
-        inputs = [self._stand_in(form, layout) for form, layout in zip(signature.inputs, layouts, strict=True)]
+        inputs = list(map(self._stand_in, signature.inputs, layouts, signature.needs_gradient))
         try:
-            with _Trial(self.ways) as trial, torch.inference_mode(False), torch.enable_grad():
+            # Exact draws of some fused kernels need whole tensors. That is the mode's price, not the plan's.
+            with _Trial(self.ways) as trial, random_mode("fast"), torch.inference_mode(False), torch.enable_grad():
                 args, kwargs = signature.given(inputs)
                 result = dispatch(signature.op.func, *aimed_at_meta(signature.op, args, kwargs))
                 made = leaves(Tensor, result) or [inputs[position] for position in signature.written]
@@ -141,14 +134,14 @@ class Oracle:
         share = min(largest_share(layout.cuts) for layout in [*outputs, *(layouts if is_summed else ())])
         return Outcome(layouts, layouts, outputs, share, trial.transfers)
 
-    def _stand_in(self, form: Form, layout: Layout) -> Tensor:
+    def _stand_in(self, form: Form, layout: Layout, needs_gradient: bool) -> Tensor:
         if not form.shape and not form.dtype.is_floating_point:
             return torch.zeros((), dtype=form.dtype, device="cpu")  # it may be read as a number
         shape, order = layout.local_shape(my_coordinate(self.grid)), order_of(form.shape, form.strides)
         with torch.inference_mode(False), torch.enable_grad():
             leaf = Form(shape, dense_strides(shape, order), form.dtype).on_meta()
             # Not a leaf, so that it can be written.
-            block = leaf.requires_grad_(form.dtype.is_floating_point).clone()
+            block = leaf.requires_grad_(needs_gradient).clone()
         return wrap(block, Spec.dense(layout, form.dtype, order))
 
 

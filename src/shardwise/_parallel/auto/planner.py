@@ -106,14 +106,14 @@ def _derive(model: _Model, ways: int, dim_name: str, forward: Callable[[_Model],
     with Snapshot(model) as snapshot, torch.device("cpu") if is_on_meta else contextlib.nullcontext():
         graph = record(model, forward, snapshot)
         chooser = Chooser(graph, Classes(graph, oracle), Pricer(graph, oracle))
-        picks = writing.with_unused_layers(graph, sorted(chooser.choose(), key=lambda pick: min(pick.cuts)))
+        picks = writing.with_unused_layers(graph, chooser.choose())
         whole = explanation.whole_weights(chooser, picks)
         writer = writing.Writer(chooser, dim_name, dict(model.named_modules(remove_duplicate=False)))
         entries = list(map(writer.entries, picks))
         lines = [f"For {oracle.ways} ranks along {dim_name!r}; collectives are for one forward and backward pass.", ""]
         lines += explanation.describe_cuts(chooser, picks, entries) if picks else ["Nothing is cut."]
         lines += ["", *explanation.describe_whole(whole)]
-    plan = AutoPlan(writing.merged(entries), "\n".join(lines))
+    plan = AutoPlan(writing.merged(writing.in_model_order(picks, entries)), "\n".join(lines))
     if plan:
         return plan, ""
     if not graph.nodes:

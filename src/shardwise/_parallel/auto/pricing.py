@@ -13,11 +13,13 @@ from shardwise._parallel.auto.graph import Graph, Node
 from shardwise._parallel.auto.outcomes import AXIS, Oracle, Outcome, Transfer, is_only_reduced, largest_share, transfers
 
 # All terms of a price are shares of this model's own totals, so a small copy of a model gets the large one's plan.
-# Saving all parameters is worth 1, and so is saving all work. Against that stand these two:
+# Saving all parameters is worth 1, and so is saving all work. Against that stand
 # moving as many bytes as go into and come out of all weight matrices,
-BYTES_WEIGHT = 0.3
-# and waiting for as many collectives as there are products with weights.
-CALLS_WEIGHT = 0.1
+BYTES_WEIGHT = 0.25
+# waiting for as many collectives as there are products with weights,
+CALLS_WEIGHT = 0.05
+# and more if they are not all-reduces: those repack blocks, and the ops that need them often run undivided.
+BLOCKERS_WEIGHT = 0.15
 
 
 @dataclasses.dataclass
@@ -80,11 +82,10 @@ class Pricer:
         for node in self.graph.nodes:
             if not run.layouts.keys().isdisjoint(node.inputs):
                 run.follow(node, leaving)
-        for index in list(run.layouts):
-            if len(self.graph.values[index].ports) == 1:
-                run.move("the end of the pass", index, run.layout(index).reduced())
+        for index in self.graph.results:
+            run.move("the end of the pass", index, run.layout(index).reduced())
         bill.cost = BYTES_WEIGHT * bill.nbytes / self.activation_bytes
-        bill.cost += CALLS_WEIGHT * bill.calls.total() / self.products
+        bill.cost += (CALLS_WEIGHT * bill.calls.total() + BLOCKERS_WEIGHT * bill.blockers.total()) / self.products
         return bill
 
 

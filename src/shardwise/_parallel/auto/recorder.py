@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -31,7 +31,8 @@ def record(model: nn.Module, forward: Callable[[Any], object], snapshot: Snapsho
         if next(module.parameters(recurse=False), None) is not None:
             snapshot.enter_context(module.register_forward_hook(functools.partial(recorder.note_output, name)))
     with torch.no_grad(), _UsersOps(recorder), recorder:
-        forward(model)
+        result = forward(model)
+    recorder.note_result(result)
     return recorder.graph
 
 
@@ -120,7 +121,7 @@ class _Recorder(TorchFunctionMode):
             outputs.append(self.graph.add_value(value))
             if id(tensor) not in self._state:
                 self._activations[tensor] = outputs[-1]
-        self.graph.add_node(Node(self._signature(call, result, made, written), inputs, tuple(outputs)))
+        self.graph.add_node(Node(self._signature(call, inputs, result, written), inputs, tuple(outputs)))
 
     def _input(self, tensor: Tensor) -> int:
         index = self._index_of(tensor)
@@ -129,14 +130,20 @@ class _Recorder(TorchFunctionMode):
             return self.graph.add_value(Value(Form.of(tensor), is_constant=True))
         return index
 
-    def _signature(self, call: Call, result: Any, made: list[Tensor], written: list[int]) -> Signature:
+    def _signature(self, call: Call, inputs: tuple[int, ...], result: Any, written: list[int]) -> Signature:
         arguments = call.with_tensors(list(map(Form.of, call.tensors)))
         forms = map_leaves(Tensor, Form.of, tuple(result) if isinstance(result, tuple) else result)
-        key = (call.op, repr((arguments, forms)))
+        needs_gradient = tuple(self.graph.values[index].needs_gradient for index in inputs)
+        key = (call.op, repr((arguments, forms, needs_gradient)))
         if key not in self._signatures:
+            made = leaves(Tensor, result)
             aliases = {out: at for out, tensor in enumerate(made) for at in written if call.tensors[at] is tensor}
-            self._signatures[key] = Signature(call.op, arguments, forms, written, aliases)
+            self._signatures[key] = Signature(call.op, arguments, forms, needs_gradient, written, aliases)
         return self._signatures[key]
+
+    def note_result(self, result: object) -> None:
+        tensors = leaves(Tensor, dict(result) if isinstance(result, Mapping) else result)
+        self.graph.results = [index for index in map(self._index_of, tensors) if index is not None]
 
     def note_output(self, name: str, module: nn.Module, args: Any, output: object) -> None:
         if isinstance(output, Tensor) and (index := self._activations.get(output)) is not None:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from shardwise._layout.cut import WHOLE, even_cut
+from shardwise._layout.cut import WHOLE, even_cut, join
 from shardwise._layout.layout import Layout
 from shardwise._parallel.auto.graph import Signature
 from shardwise._parallel.auto.outcomes import AXIS, Oracle, is_only_reduced, terms
@@ -44,7 +44,7 @@ class Ties:
 
 def find_ties(signature: Signature, oracle: Oracle) -> Ties:
     ties, op = Ties(), signature.op
-    rule, operands = oracle.consult(signature, list(map(oracle.whole, signature.inputs)))
+    rule, operands = signature.consult(list(map(oracle.whole, signature.inputs)))
     if isinstance(rule, Rule):
         _read_rule(ties, signature, rule, operands)
     # Other entries, and rules that only serve cut operands, show their ties by what they do with a cut.
@@ -79,26 +79,27 @@ def _read_rule(ties: Ties, signature: Signature, rule: Rule, operands: list[Oper
 def _try_cut(ties: Ties, signature: Signature, oracle: Oracle, slot: int, dim: int) -> None:
     layouts = list(map(oracle.whole, signature.inputs))
     shape = layouts[slot].shape
-    cut = even_cut(shape[dim], [AXIS], oracle.grid.shape)
+    size = shape[dim]
+    cut = even_cut(size, [AXIS], oracle.grid.shape)
     layouts[slot] = Layout(oracle.grid, shape, [cut if other == dim else WHOLE for other in range(len(shape))])
     outcome = oracle.outcome(signature, tuple(layouts))
     if outcome.needed[slot] is not layouts[slot]:
         return
+    # The dim may come out as the outer factor of a larger one, as key heads do among the query heads.
     results = [
-        (out, index)
+        (out, index, other[0].size // size)
         for out, layout in enumerate(outcome.outputs, len(layouts))
         for index, other in enumerate(layout.cuts)
-        if other == cut
+        if other and other == join([(size, cut), (other[0].size // size, WHOLE)])
     ]
-    label: Hashable
+    label: Hashable = (*results[:1], size)
     if results:
-        label = next((place.label for place in ties.of_dim.get(results[0], ()) if place.stride == 1), results[0])
-        if ties.sizes.get(label, shape[dim]) != shape[dim]:
-            return
+        out, index, stride = results[0]
+        known = [place.label for place in ties.of_dim.get((out, index), ()) if place.stride == stride]
+        label = next((other for other in known if ties.sizes[other] == size), label)
     elif any(layout.partial for layout in outcome.outputs) or (outcome.inner and is_only_reduced(outcome.inner)):
-        label = ("summed", shape[dim])
         ties.summed.add(label)
     else:
         return
-    for at, index in [(slot, dim), *results]:
-        ties.add(Place(label, at, index, 1), shape[dim])
+    for place in [(slot, dim, 1), *results]:
+        ties.add(Place(label, *place), size)

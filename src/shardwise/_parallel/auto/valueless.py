@@ -65,19 +65,34 @@ class Valueless:
 
     def _without_values(self, call: Call) -> Any:
         written = [call.tensors[position] for position in call.written_positions()]
-        try:
-            result = self._on_meta(call, written, lambda tensor: not tensor.ndim)
-        except (RuntimeError, TypeError) as error:
+        attempts: list[Callable[[], Any]] = [
+            lambda: self._on_meta(call, written, lambda tensor: not tensor.ndim),
+            # A real mask or list of sizes may be what gives the result its shape.
+            lambda: self._on_meta(call, written, lambda tensor: not tensor.is_floating_point()),
+            lambda: self._in_bfloat16(call),
+        ]
+        errors = []
+        for attempt in attempts[: 2 if written else 3]:
             try:
-                # A real mask or list of sizes may be what gives the result its shape.
-                result = self._on_meta(call, written, lambda tensor: not tensor.is_floating_point())
-            except (RuntimeError, TypeError):
-                raise RuntimeError(
-                    f"{call.op.title} failed on a tensor that has no values, because it depends on weights or buffers "
-                    f"on meta ({str(error).splitlines()[0]}); if it needs values, give auto_plan the real model"
-                ) from error
-        self._spoiled.update({storage_of(tensor): tensor for tensor in written if storage_of(tensor)})
-        return result
+                result = attempt()
+            except (RuntimeError, TypeError) as error:
+                errors.append(error)
+            else:
+                self._spoiled.update({storage_of(tensor): tensor for tensor in written if storage_of(tensor)})
+                return result
+        reason = str(errors[0]).partition("\n")[0]
+        raise RuntimeError(
+            f"{call.op.title} failed on a tensor that has no values, as it depends on weights or buffers on meta "
+            f"({reason}); if the model needs those values, give auto_plan one with real weights"
+        ) from errors[0]
+
+    def _in_bfloat16(self, call: Call) -> Any:
+        """Some meta kernels take only what CUDA's take."""
+        dtype = next((t.dtype for t in call.tensors if t.is_floating_point()), torch.bfloat16)
+        narrow = [t.to(_META, torch.bfloat16 if t.is_floating_point() else t.dtype) for t in call.tensors]
+        args, kwargs = aimed_at_meta(call.op, *call.with_tensors(narrow))
+        result = call.op.func(*args, **kwargs)
+        return map_leaves(Tensor, lambda t: t.to(dtype) if t.dtype is torch.bfloat16 else t, result)
 
     def _on_meta(self, call: Call, written: list[Tensor], stays_real: Callable[[Tensor], bool]) -> Any:
         def stand_in(tensor: Tensor) -> Tensor:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from shardwise._parallel import patterns
 from shardwise._parallel.auto.choice import Chooser, Pick, kind_of
 from shardwise._parallel.auto.classes import Cuts, Digit
 from shardwise._parallel.auto.graph import Graph
+
+_T = TypeVar("_T")
 
 
 def with_unused_layers(graph: Graph, picks: Sequence[Pick]) -> list[Pick]:
@@ -102,6 +104,11 @@ def fold(entries: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
         found[best] = entry
         covered.update(matched)
     return found
+
+
+def in_model_order(picks: Sequence[Pick], items: Sequence[_T]) -> list[_T]:
+    """One item for each pick, sorted by where its first weight comes in the model."""
+    return [item for _, item in sorted(zip(picks, items, strict=True), key=lambda pair: min(pair[0].cuts))]
 
 
 def merged(entries: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
