@@ -4,9 +4,9 @@ import argparse
 import importlib.metadata
 from collections.abc import Sequence
 
-from shardwise._cli import run
+from shardwise._cli import checkpoint, run
 
-COMMANDS = (run,)
+COMMANDS = (run, checkpoint)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

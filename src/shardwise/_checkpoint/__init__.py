@@ -1,0 +1,1 @@
+"""Saving and loading, between any layouts. docs/checkpoints.md describes the format."""

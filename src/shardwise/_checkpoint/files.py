@@ -1,0 +1,177 @@
+"""Blocks in safetensors files: writing, checking and reading them. Nothing here communicates."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import json
+import os
+import pathlib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol, TypeVar
+
+import safetensors
+import safetensors.torch
+import torch
+import xxhash
+from torch import Tensor
+
+from shardwise._checkpoint.index import Part, StoredBlock, StoredTensor, damaged, shape_of
+from shardwise._reshard.pieces import Block, shared_piece
+
+# Pages of a mapped file count as the process's memory until the file is closed.
+_MAPPED_BYTES = 16 * 2**20
+
+Overlap = tuple[StoredBlock, tuple[Part, ...], bool]
+
+
+class _Sized(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+_Item = TypeVar("_Item", bound=_Sized)
+
+
+def in_groups(items: Mapping[str, _Item], limit: int) -> list[dict[str, _Item]]:
+    """Consecutive groups of at most `limit` bytes. A larger item is alone in its group."""
+    groups: list[dict[str, _Item]] = []
+    room = -1
+    for key, item in items.items():
+        if item.nbytes > room:
+            groups.append({})
+            room = limit
+        groups[-1][key] = item
+        room -= item.nbytes
+    return groups
+
+
+@functools.cache
+def dtype_code(dtype: torch.dtype) -> str | None:
+    """What safetensors calls a dtype, or None if it cannot hold it."""
+    try:
+        data = safetensors.torch.save({"x": torch.empty(1, 1, dtype=dtype, device="cpu")})
+    except (KeyError, RuntimeError, safetensors.SafetensorError):
+        return None
+    return str(json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["x"]["dtype"])
+
+
+def bytes_of(block: Tensor) -> Any:
+    """The memory of a contiguous CPU tensor, as a buffer."""
+    return block.as_strided((block.numel(),), (1,)).view(torch.uint8).numpy()
+
+
+def on_host(block: Tensor, copy: bool = False) -> Tensor:
+    """Contiguous and on the CPU."""
+    plain = block.detach().resolve_conj().resolve_neg()
+    return plain.to("cpu", copy=copy, memory_format=torch.contiguous_format).contiguous()
+
+
+def sync(path: pathlib.Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # how a file system says that it has no such thing
+            raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        os.close(descriptor)
+
+
+def write_blocks(file: pathlib.Path, blocks: Mapping[str, Tensor]) -> dict[str, str]:
+    """Write a durable file, and return each block's checksum."""
+    staged, storages = {}, set()
+    for key, block in blocks.items():
+        held = on_host(block)
+        if held.untyped_storage().data_ptr() in storages:
+            held = held.clone()  # safetensors refuses tensors that overlap
+        storages.add(held.untyped_storage().data_ptr())
+        staged[key] = torch.view_as_real(held) if held.is_complex() else held
+    try:
+        safetensors.torch.save_file(staged, file)
+    except safetensors.SafetensorError as error:
+        if found := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(found[1]), os.strerror(int(found[1])), str(file)) from None
+        raise OSError(f"cannot write {file}: {error}") from None
+    # The library makes the file private, whatever the umask. Some file systems have no modes.
+    with contextlib.suppress(OSError):
+        file.chmod(file.parent.stat().st_mode & 0o666)
+    sync(file)
+    return {key: xxhash.xxh3_64_hexdigest(bytes_of(block)) for key, block in staged.items()}
+
+
+def open_file(file: pathlib.Path) -> Any:
+    if not file.is_file():
+        raise damaged(file, "is missing")
+    file.open("rb").close()  # the library reports a file that we may not read as one that is missing
+    try:
+        return safetensors.safe_open(file, framework="pt", device="cpu")
+    except safetensors.SafetensorError as error:
+        raise damaged(file, f"is not a whole safetensors file ({error})") from None
+
+
+def check_sizes(files: Mapping[pathlib.Path, int]) -> None:
+    for file, size in files.items():
+        if not file.is_file():
+            raise damaged(file, "is missing")
+        if file.stat().st_size != size:
+            raise damaged(file, f"has {file.stat().st_size} bytes where {size} were written")
+
+
+def overlaps(stored: StoredTensor, wanted: Block) -> Iterator[Overlap]:
+    """The stored blocks that have part of `wanted`: each with its indices, and whether all of it is wanted."""
+    shared = [
+        {id(part): shared_piece([part], [runs]).numel for part in parts} for parts, runs in zip(stored.parts, wanted)
+    ]
+    for block, parts in stored.located_blocks():
+        sizes = tuple(lengths[id(part)] for lengths, part in zip(shared, parts))
+        if all(sizes):
+            yield block, parts, sizes == shape_of(parts)
+
+
+class Reader:
+    """Maps files into memory, so that only the pages that are used are read, and only a few stay mapped."""
+
+    def __init__(self) -> None:
+        self._open: dict[pathlib.Path, Any] = {}
+        self._mapped_bytes = 0
+
+    def _view(self, stored: StoredTensor, block: StoredBlock, parts: tuple[Part, ...]) -> Tensor:
+        if self._mapped_bytes > _MAPPED_BYTES:
+            self._open, self._mapped_bytes = {}, 0
+        if block.file not in self._open:
+            self._open[block.file] = open_file(block.file)
+        try:
+            values: Tensor = self._open[block.file].get_tensor(stored.key)
+        except safetensors.SafetensorError as error:
+            raise damaged(block.file, f"does not give {stored.key} ({error})") from None
+        self._mapped_bytes += values.nbytes
+        shape = shape_of(parts)
+        if stored.dtype.is_complex and (values.dtype, values.shape) == (stored.dtype.to_real(), (*shape, 2)):
+            values = torch.view_as_complex(values)
+        if (values.dtype, values.shape) != (stored.dtype, shape):
+            raise damaged(block.file, f"holds {stored.key} in another shape or dtype than was written")
+        return values
+
+    def verify(self, stored: StoredTensor, block: StoredBlock, parts: tuple[Part, ...]) -> None:
+        values = self._view(stored, block, parts)
+        if block.checksum is not None and xxhash.xxh3_64_hexdigest(bytes_of(values)) != block.checksum:
+            raise damaged(block.file, f"was altered: the checksum of {stored.key} does not match")
+
+    def read_into(self, target: Tensor, stored: StoredTensor, wanted: Block) -> None:
+        """Fill the plain tensor `target` with the elements at the global indices `wanted`, in its own dtype."""
+        for block, parts, _ in overlaps(stored, wanted):
+            values = shared_piece(parts, wanted).read(self._view(stored, block, parts))
+            piece = shared_piece(wanted, parts)
+            piece.write(target, values if piece.is_box else values.to(target.device, target.dtype))
+
+    def read_whole(self, stored: StoredTensor) -> Tensor:
+        """Checked against its checksums."""
+        whole = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
+        for block, parts in stored.located_blocks():
+            self.verify(stored, block, parts)
+            shared_piece([[(0, size)] for size in stored.shape], parts).write(whole, self._view(stored, block, parts))
+        return whole

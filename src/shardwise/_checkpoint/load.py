@@ -1,0 +1,154 @@
+"""`load`: check everything on all ranks, and only then change the state."""
+
+from __future__ import annotations
+
+import contextlib
+import pathlib
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import nn
+
+from shardwise._checkpoint import background, blocks, files, index, tree, weights
+from shardwise._checkpoint import generators as generators_
+from shardwise._checkpoint.index import StoredTensor
+from shardwise._checkpoint.matching import Fill, Matcher
+from shardwise._checkpoint.save import PathLike, check_arguments, check_same, digest_of
+from shardwise._comm import world
+from shardwise._comm.together import together, wait_for_all_ranks
+from shardwise._tensor.dist_tensor import DistTensor, block_of
+from shardwise._tensor.links import note_write, settle
+
+_State = TypeVar("_State", bound=MutableMapping[Any, Any])
+
+
+def load(state: _State, path: PathLike, *, strict: bool = True, generators: bool = True) -> _State:
+    """Fill `state` from a checkpoint, whatever its layouts and number of ranks were, and return it.
+
+    Models, optimizers, tensors and objects with `load_state_dict` are filled in place, and other values are
+    replaced. Tensors on `meta` get memory on this rank's device. `state` may ask for part of what was saved.
+    `path` may also be a safetensors file or a hub folder, if `state` has just one model.
+
+    Call it on every rank. Each reads its own blocks, and only short messages travel. If there is no checkpoint
+    it raises FileNotFoundError, and for a damaged or unfitting one ValueError: on all ranks, with `state` unchanged.
+
+    Without `strict`, a model and the files may each have tensors that the other lacks. Without `generators`, the
+    random generators stay as they are.
+    """
+    wait_for_all_ranks("shardwise.load")
+    job = _Load(state, strict)
+    reports = together(lambda: job.prepare(path))
+    check_same("load", [digest for digest, _ in reports], job.lines)
+    together(lambda: job.verify(set().union(*(keys for _, keys in reports))))
+    job.apply(generators)
+    return state
+
+
+class _Source(NamedTuple):
+    state: Mapping[Any, Any]
+    generators: Mapping[str, Any]
+    identity: str
+
+
+def _open(path: pathlib.Path, state: Mapping[Any, Any]) -> _Source:
+    if not (path / index.NAME).exists() and (found := weights.find_files(path)):
+        if len(state) != 1 or not isinstance(next(iter(state.values())), nn.Module | Mapping):
+            raise ValueError(f'{path} holds only weights; load them into one model, as load({{"model": model}}, path)')
+        tensors = weights.list_tensors(found)
+        return _Source({next(iter(state)): tensors}, {}, digest_of([(key, t.shape) for key, t in tensors.items()]))
+    if path.is_file():
+        raise ValueError(f"{path} is not a safetensors file; give one, or the folder of a checkpoint")
+    stored = index.read(path)
+    files.check_sizes(stored.files)
+    names = [file.relative_to(path).as_posix() for file in stored.files]
+    return _Source(tree.decode_state(stored), tree.decode(stored.generators, stored), digest_of(names))
+
+
+class _Load:
+    def __init__(self, state: Mapping[Any, Any], strict: bool) -> None:
+        self._state, self._strict, self._reader = state, strict, files.Reader()
+
+    def prepare(self, path: PathLike) -> tuple[str, set[str]]:
+        """Returns what the ranks must agree on, and the tensors of which this one reads a stored block in part."""
+        background.finish_earlier()
+        folder = check_arguments("load", self._state, path)
+        self._source = _open(folder, self._state)
+        self._plan = Matcher(tree.parameter_names(self._state), self._strict)
+        try:
+            self._plan.match_state(self._state, self._source.state)
+        except ValueError as error:
+            raise ValueError(f"cannot load {folder}: {error}") from None
+        self._fills = [*self._plan.new, *self._plan.in_place]
+        self.lines = [f"the checkpoint {self._source.identity}", *sorted(fill.path for fill in self._fills)]
+        partly = {fill.stored.key for fill in self._fills if not all(whole for _, _, whole in _overlaps(fill))}
+        return digest_of(self.lines), partly
+
+    def verify(self, partly_read: set[str]) -> None:
+        """A checksum covers a whole block. Those that ranks read in part are dealt out, so that each is read once."""
+        dealt: dict[str, StoredTensor] = {}
+        for fill in self._fills:
+            if fill.stored.key in partly_read:
+                dealt[fill.stored.key] = fill.stored
+            else:
+                for block, parts, _ in _overlaps(fill):
+                    self._reader.verify(fill.stored, block, parts)
+        loads = [0] * world.world_size()
+        for _, stored in sorted(dealt.items()):
+            for block, parts in stored.located_blocks():
+                rank = loads.index(min(loads))
+                loads[rank] += torch.Size(index.shape_of(parts)).numel()
+                if rank == world.rank():
+                    self._reader.verify(stored, block, parts)
+        self._read(self._plan.new)
+
+    def apply(self, with_generators: bool) -> None:
+        if self._plan.objects:
+            self._load_objects()
+        linked = [fill.target for fill in self._plan.in_place if isinstance(fill.target, DistTensor)]
+        for tensor in linked:
+            settle(tensor)
+        together(lambda: self._read(self._plan.in_place))
+        for tensor in linked:
+            with torch.inference_mode(tensor._local.is_inference()), torch.no_grad():
+                note_write(tensor._local, tensor._link)
+        together(self._finish)
+        if with_generators:
+            generators_.restore(self._source.generators)
+
+    def _load_objects(self) -> None:
+        """They come first, as their code can refuse what it is given."""
+        tried = []
+
+        def load_each() -> None:
+            for entry in self._plan.objects:
+                tried.append(entry)
+                try:
+                    entry.set(entry.saved)
+                except Exception as error:
+                    error.add_note(f"It was raised while loading {entry.path}.")
+                    raise
+
+        try:
+            together(load_each)
+        except Exception:
+            for entry in reversed(tried):
+                with contextlib.suppress(Exception):
+                    entry.set(entry.current)
+            raise
+
+    def _read(self, fills: Sequence[Fill]) -> None:
+        for _, target, stored in fills:
+            if (wanted := blocks.my_indices(target)) is not None:
+                block = block_of(target)
+                with torch.inference_mode(block.is_inference()):
+                    self._reader.read_into(block.detach(), stored, wanted)
+
+    def _finish(self) -> None:
+        for step in self._plan.last:
+            step()
+
+
+def _overlaps(fill: Fill) -> Iterable[files.Overlap]:
+    wanted = blocks.my_indices(fill.target)
+    return () if wanted is None else files.overlaps(fill.stored, wanted)

@@ -1,0 +1,92 @@
+"""Run a step that can fail on some ranks, so that it either succeeds or raises the same error on all of them."""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from shardwise import _internals
+from shardwise._comm import collectives, mesh, notices, world
+
+_T = TypeVar("_T")
+Gather = Callable[[Any], list[Any]]
+_SECONDS_UNTIL_A_WARNING = 60.0
+
+
+def gather_from_all(value: _T) -> list[_T]:
+    return collectives.gather_objects(value, collectives.all_ranks())
+
+
+def together(step: Callable[[], _T], gather: Gather = gather_from_all) -> list[_T]:
+    """Every rank's result of `step`. If it raises anywhere, all ranks raise the error of the first that failed."""
+    result, error = None, None
+    try:
+        result = step()
+    except Exception as raised:
+        error = raised
+    outcomes = gather((result, None if error is None else _portable(error)))
+    for rank, (_, failure) in enumerate(outcomes):
+        if failure is not None:
+            first = error if error is not None and rank == world.rank() else failure
+            if not all(other is not None for _, other in outcomes):
+                first.add_note(f"This happened on rank {rank}.")
+            raise first
+    return [result for result, _ in outcomes]
+
+
+def _portable(error: Exception) -> Exception:
+    try:
+        copied: Exception = pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {error}")
+    return copied
+
+
+def wait_for_all_ranks(what: str) -> None:
+    """For calls that people make on one rank out of habit, where a collective would pair with an unrelated one."""
+    if world.world_size() == 1:
+        return
+    mesh.start()
+    advice = f"{what} is waiting for the other ranks; call it on every rank, not under `if rank == 0`"
+    deadline = time.monotonic() + world.timeout().total_seconds()
+    while not notices.meet(collectives.all_ranks(), min(_SECONDS_UNTIL_A_WARNING, deadline - time.monotonic())):
+        if time.monotonic() >= deadline:
+            raise RuntimeError(advice)
+        warnings.warn(advice, stacklevel=3)
+
+
+class StoreGather:
+    """A `Gather` for a background thread, which must stay out of the process groups that training uses."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._rounds = name, itertools.count()
+        self._rank, self._size = world.rank(), world.world_size()
+        self._store: Any = _internals.default_store() if self._size > 1 else None
+
+    def __call__(self, value: _T) -> list[_T]:
+        if self._size == 1:
+            return [value]
+        store, prefix = self._store, f"shardwise/{self._name}/{next(self._rounds)}"
+        keys = [f"{prefix}/{rank}" for rank in range(self._size)]
+        store.set(keys[self._rank], pickle.dumps(value))
+        self._poll(lambda: store.check(keys))
+        values = [pickle.loads(data) for data in store.multi_get(keys)]
+        if store.add(prefix, 1) == self._size:
+            for key in (prefix, *reversed(keys)):
+                store.delete_key(key)
+        if self._rank == 0:  # it may host the store, so it must not exit before the others have read
+            self._poll(lambda: not store.check(keys[:1]))
+        return values
+
+    def _poll(self, is_ready: Callable[[], bool]) -> None:
+        # The store's own `wait` would hold its connection, which the training thread needs too.
+        deadline, pause = time.monotonic() + world.timeout().total_seconds(), 0.001
+        while not is_ready():
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"another rank did not finish {self._name} within {world.timeout()}; has it died?")
+            time.sleep(pause)
+            pause = min(0.1, 1.5 * pause)
