@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from shardwise import _internals
-from shardwise._comm import collectives
+from shardwise._comm import collectives, world
 from shardwise._layout.cut import Run
 from shardwise._rules import table
 from shardwise._rules.arguments import leaves
 from shardwise._rules.rule import Rule
+from shardwise._tensor import outside
 from shardwise._tensor.dispatch import dispatch
 from shardwise._tensor.dist_tensor import DistTensor
 
@@ -54,6 +55,14 @@ def local_indices(indices: Tensor, runs: Sequence[Run]) -> tuple[Tensor, Tensor]
 def indices_in(runs: Sequence[Run], device: torch.device) -> Tensor:
     """The global indices that a rank holds, in the order of its block."""
     return torch.cat([torch.arange(start, stop, device=device) for start, stop in runs or [(0, 0)]])
+
+
+def number_on_all_ranks(tensor: Tensor) -> Any:
+    """`item()`, for a value that steers a lowering. Ranks outside the mesh must take the same path, so they are told."""
+    if not isinstance(tensor, DistTensor):
+        return tensor.item()
+    grid = tensor._spec.layout.grid
+    return outside.tell_outsiders(grid, "item", None if grid.coordinate(world.rank()) is None else tensor.item())
 
 
 def require_in_range(indices: Tensor, size: int, message: str) -> None:
