@@ -17,6 +17,8 @@ from shardwise._parallel.auto.planner import auto_plan
 from shardwise._parallel.loader import shard_dataloader
 from shardwise._parallel.parallelize import parallelize
 from shardwise._parallel.pipeline.pipeline import Pipeline
+from shardwise._parallel.zero.fully_shard import fully_shard
+from shardwise._parallel.zero.optimizer import shard_optimizer
 from shardwise._tensor.backward import grad
 from shardwise._tensor.create import from_local, reshard, shard_tensor
 from shardwise._tensor.dist_attr import DistAttr
@@ -39,6 +41,7 @@ __all__ = [
     "empty",
     "from_local",
     "full",
+    "fully_shard",
     "grad",
     "init_mesh",
     "load",
@@ -55,6 +58,7 @@ __all__ = [
     "reshard",
     "save",
     "shard_dataloader",
+    "shard_optimizer",
     "shard_tensor",
     "strict",
     "world_size",

@@ -16,4 +16,18 @@ from shardwise._ops import (
     vocabulary,
 )
 
-__all__ = ["attention", "dropout", "experts", "foreach", "gradient_lists", "indexing", "lookups", "metadata", "normalisation", "rearranging", "reductions", "sampling", "vocabulary"]
+__all__ = [
+    "attention",
+    "dropout",
+    "experts",
+    "foreach",
+    "gradient_lists",
+    "indexing",
+    "lookups",
+    "metadata",
+    "normalisation",
+    "rearranging",
+    "reductions",
+    "sampling",
+    "vocabulary",
+]

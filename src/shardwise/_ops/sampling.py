@@ -144,7 +144,7 @@ def _sampling_rule(draw: Draw, func: Any, name: str, args: Any, kwargs: dict[str
         held: dict[Any, list[Run]] = {label: blocks.runs(label) for label in sorted(blocks.cuts)}
 
         def run(draw: Draw, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-            if draw.is_fast or not all(map(collectives.has_values, leaves(Tensor, (args, kwargs)))):
+            if draw.is_fast or not _have_values(args, kwargs):
                 return _sample_here(draw, func, name, args, kwargs, held)
             wholes = map(_embedded, leaves(Tensor, (args, kwargs)), operands, inputs, [held] * len(inputs))
             result = _sample_here(draw, func, name, *replace_leaves(Tensor, (args, kwargs), wholes))
@@ -158,6 +158,10 @@ def _sampling_rule(draw: Draw, func: Any, name: str, args: Any, kwargs: dict[str
     return Rule(dict(zip(operands, inputs, strict=True)), [out], local=local, checked=operands)
 
 
+def _have_values(args: Any, kwargs: dict[str, Any]) -> bool:
+    return all(map(collectives.has_values, leaves(Tensor, (args, kwargs))))
+
+
 def _embedded(block: Tensor, operand: Operand, dims: Dims, held: dict[Label, list[Run]]) -> Tensor:
     """A tensor of the global shape with this rank's parameters in their places, and harmless ones elsewhere."""
     if not any(label in held for label in dims):
@@ -169,7 +173,8 @@ def _embedded(block: Tensor, operand: Operand, dims: Dims, held: dict[Label, lis
 
 def _sample_here(draw: Draw, func: Any, name: str, args: Any, kwargs: dict[str, Any], block: object = None) -> Any:
     if not draw.is_fast:
-        draw.rewind()  # after a failure on some rank, all run the op again
+        if _have_values(args, kwargs):
+            draw.rewind()  # after a failure on some rank, all run the op again
         return func(*args, **kwargs)
     with draw.stream_of(block):
         return func(*args, **kwargs)

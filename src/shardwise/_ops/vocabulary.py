@@ -1,4 +1,4 @@
-"""Embedding and cross entropy over a cut vocabulary or a cut batch."""
+"""Embeddings, cross entropy and likelihood over a cut vocabulary or a cut batch."""
 
 from __future__ import annotations
 
@@ -9,11 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardwise._ops.blockwise import kernel, local_indices, require_in_range
+from shardwise._ops.blockwise import kernel, local_indices, number_on_all_ranks, require_in_range
+from shardwise._rules.losses import MEAN, NONE, reducing
 from shardwise._rules.rule import Blocks, Dim, Dims, Operand, Rule, numbered
 from shardwise._rules.table import lowering, rule
-
-_NONE, _MEAN = 0, 1  # torch's codes for a loss's reduction; 2 is the sum
 
 
 @rule("embedding")
@@ -27,23 +26,62 @@ def embedding(
     def local(blocks: Blocks) -> Callable[..., Tensor]:
         if not blocks.is_cut("v"):
             return blocks.func
-        runs = blocks.runs("v")
-        position, holds_padding = local_indices(torch.tensor(padding_idx, device="cpu"), runs)
-        padding = int(position) if holds_padding else -1
-
-        def look_up(weight: Tensor, indices: Tensor, *_: Any, **__: Any) -> Tensor:
-            require_in_range(indices, blocks.sizes["v"], "index out of range in self")
-            positions, is_mine = local_indices(indices, runs)
-            table = weight if runs else F.pad(weight, (0, 0, 0, 1))
-            return torch.embedding(table, positions, padding).masked_fill(~is_mine.unsqueeze(-1), 0)
-
-        return look_up
+        return lambda weight, indices, *_, **__: _own_rows(blocks, weight, indices, padding_idx)
 
     batch = numbered(indices)
     # Frequencies are counted over all indices, and masked ones would count as the first row.
     whole = [*range(indices.ndim), "v"] if scale_grad_by_freq or sparse else []
     inputs: dict[Operand, Dims] = {weight: ["v", "d"], indices: batch}
     return Rule(inputs, [[*batch, "d"]], whole, "v", local=local, empty_ok=True, checked=[indices], orderly=True)
+
+
+def _own_rows(blocks: Blocks, weight: Tensor, indices: Tensor, padding_idx: int) -> Tensor:
+    """The rows that this rank holds, and zeros for the others."""
+    require_in_range(indices, blocks.sizes["v"], "index out of range in self")
+    runs = blocks.runs("v")
+    positions, is_mine = local_indices(indices, runs)
+    holds_padding = any(start <= padding_idx < stop for start, stop in runs)
+    padding = sum(len(range(start, min(stop, padding_idx))) for start, stop in runs) if holds_padding else -1
+    table = weight if runs else F.pad(weight, (0, 0, 0, 1))
+    return torch.embedding(table, positions, padding).masked_fill(~is_mine.unsqueeze(-1), 0)
+
+
+@rule("F.embedding_bag")
+def embedding_bag(
+    input: Operand, weight: Operand, offsets: Operand | None = None, *, per_sample_weights: Any = None, **options: Any
+) -> Rule | None:
+    """`b _, v d -> b d`; summed v for sums and means; bags that are given by offsets stay whole"""
+    padding, rows = options.get("padding_idx"), weight.shape[0]
+    if any(map(options.get, ("scale_grad_by_freq", "sparse"))) or options.get("max_norm") is not None:
+        return None
+    if input.dtype not in (torch.int32, torch.int64) or not -rows <= (padding or 0) < rows:
+        return None
+
+    def local(blocks: Blocks) -> Callable[..., Tensor]:
+        def run(input: Tensor, weight: Tensor, **options: Any) -> Tensor:
+            try:
+                found = _own_rows(blocks, weight, input.flatten(), -1)
+            except IndexError:
+                raise RuntimeError(f"embedding_bag: an index is not in the range [0, {rows})") from None
+            # The bags are summed from a table with a row for each index, and a last one for padding.
+            places = torch.arange(len(found), device=input.device, dtype=input.dtype).view(input.shape)
+            places = places if padding is None else places.masked_fill(input == padding % rows, len(found))
+            return F.embedding_bag(places, F.pad(found, (0, 0, 0, 1)), **{**options, "padding_idx": len(found)})
+
+        return run if blocks.is_cut("v") else blocks.func
+
+    dims: Dims = ["b", None] if input.ndim == 2 else [None]
+    inputs = {input: dims, weight: ["v", "d"], **({} if per_sample_weights is None else {per_sample_weights: dims})}
+    summed = [] if options.get("mode") == "max" else ["v"]
+    return Rule(inputs, [[dims[0], "d"]], summed=summed, local=local, checked=[input], orderly=True)
+
+
+@lowering(
+    "one_hot", when=lambda input, num_classes=-1: num_classes == -1 and input.is_cut() and input.dtype == torch.int64
+)
+def one_hot_of_all_classes(input: Tensor, num_classes: int = -1) -> Tensor:
+    """without a number of classes, one all-reduce finds it"""
+    return F.one_hot(input, max(1, number_on_all_ranks(input.amax()) + 1))
 
 
 def _class_dims(logits: Operand) -> tuple[list[Dim], list[Dim]]:
@@ -64,42 +102,40 @@ def _peak(logits: Tensor) -> Tensor:
     return logits.amax(at) if logits.shape[at] else logits.sum(at) - torch.inf
 
 
-def _terms_rule(
-    logits: Operand, peak: Operand, target: Operand, weight: Operand | None, ignored: int, smooths: bool
-) -> Rule:
+def _over_classes(logits: Operand, target: Operand, others: dict[Operand, Dims], stacked: Dims) -> Rule:
     dims, batch = _class_dims(logits)
-    inputs: dict[Operand, Dims] = {
-        logits: dims,
-        peak: batch,
-        target: batch,
-        **({} if weight is None else {weight: ["c"]}),
-    }
 
     def local(blocks: Blocks) -> Callable[..., Tensor]:
-        return lambda *args: blocks.func(*args, runs=blocks.runs("c"), classes=blocks.sizes["c"])
+        return lambda *args: blocks.func(*args, held=(blocks.runs("c"), blocks.sizes["c"]))
 
-    return Rule(inputs, [[None, *batch]], summed="c", local=local, empty_ok=True, checked=[target], orderly=True)
+    inputs = {logits: dims, target: batch, **others}
+    return Rule(inputs, [[*stacked, *batch]], summed="c", local=local, empty_ok=True, checked=[target], orderly=True)
+
+
+@kernel(lambda logits, target, ignored: _over_classes(logits, target, {}, []))
+def _picked(logits: Tensor, target: Tensor, ignored: int, held: Any = None) -> Tensor:
+    """Per sample, the target's logit if this rank holds it. `held` has its runs of classes, and their total."""
+    at = min(1, logits.ndim - 1)
+    runs, classes = held or ([(0, logits.shape[at])], logits.shape[at])
+    require_in_range(target.masked_fill(target == ignored, 0), classes, "Target {index} is out of bounds.")
+    positions, is_mine = local_indices(target, runs)
+    picked = logits.gather(at, positions.unsqueeze(at)).squeeze(at) if logits.shape[at] else logits.sum(at)
+    return picked.masked_fill(~is_mine, 0)
+
+
+def _terms_rule(logits: Operand, peak: Operand, target: Operand, weight: Operand | None, *_: Any) -> Rule:
+    others: dict[Operand, Dims] = {peak: _class_dims(logits)[1], **({} if weight is None else {weight: ["c"]})}
+    return _over_classes(logits, target, others, [None])
 
 
 @kernel(_terms_rule)
 def _terms(
-    logits: Tensor,
-    peak: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    ignored: int,
-    smooths: bool,
-    runs: Any = None,
-    classes: int | None = None,
+    logits: Tensor, peak: Tensor, target: Tensor, weight: Tensor | None, ignored: int, smooths: bool, held: Any = None
 ) -> Tensor:
     """Per sample, stacked for one all-reduce: the sum of exponentials, the target's logit, and the sum of logits."""
     at = min(1, logits.ndim - 1)
-    classes = logits.shape[at] if classes is None else classes
-    require_in_range(target.masked_fill(target == ignored, 0), classes, "Target {index} is out of bounds.")
-    positions, is_mine = local_indices(target, [(0, classes)] if runs is None else runs)
     shifted = logits.to(peak.dtype) - peak.unsqueeze(at)
-    picked = shifted.gather(at, positions.unsqueeze(at)).squeeze(at) if shifted.shape[at] else shifted.sum(at)
-    terms = [shifted.exp().sum(at), picked.masked_fill(~is_mine, 0)]
+    terms = [shifted.exp().sum(at), _picked(shifted, target, ignored, held)]
     if smooths:
         terms.append((shifted if weight is None else shifted * weight.view(-1, *[1] * (logits.ndim - at - 1))).sum(at))
     return torch.stack(terms)
@@ -110,7 +146,7 @@ def _has_class_targets(
 ) -> bool:
     at = min(1, input.ndim - 1)
     fits = input.ndim > 0 and target.shape == (*input.shape[:at], *input.shape[at + 1 :]) and input.shape[at] > 0
-    weighs = weight is None or (weight.shape, weight.dtype) == ((input.shape[at],), input.dtype)
+    weighs = weight is None or weight.shape == (input.shape[at],)
     return fits and weighs and target.dtype == torch.int64 and input.dtype.is_floating_point
 
 
@@ -126,18 +162,19 @@ def _weights_of(target: Tensor, weight: Tensor | None, ignore_index: int, dtype:
 
 
 def _reduced(losses: Tensor, weights: Tensor, reduction: int) -> Tensor:
-    if reduction == _NONE:
+    if reduction == NONE:
         return losses
-    if reduction != _MEAN:
+    if reduction != MEAN:
         return losses.sum()
     total, count = torch.stack([losses, weights]).flatten(1).sum(1) if losses.ndim else (losses, weights)
     return total / count
 
 
 def _per_sample_rule(
-    input: Operand, target: Operand, weight: Operand | None = None, reduction: int = _MEAN, *args: Any, **kwargs: Any
+    input: Operand, target: Operand, weight: Operand | None = None, reduction: int = MEAN, *args: Any, **kwargs: Any
 ) -> Rule | None:
-    if reduction != _NONE or not _has_class_targets(input, target, weight):
+    """`n _ d, n d -> n d`, without a reduction"""
+    if reduction != NONE or not _has_class_targets(input, target, weight):
         return None
     dims, batch = _class_dims(input)
     return Rule({input: dims, target: batch}, [batch], empty_ok=input.ndim == 2, checked=[target], orderly=True)
@@ -147,9 +184,9 @@ rule("cross_entropy_loss nll_loss nll_loss_nd")(_per_sample_rule)
 
 
 def _reduces_a_cut_batch(
-    input: Operand, target: Operand, weight: Operand | None = None, reduction: int = _MEAN, *args: Any, **kwargs: Any
+    input: Operand, target: Operand, weight: Operand | None = None, reduction: int = MEAN, *args: Any, **kwargs: Any
 ) -> bool:
-    return reduction != _NONE and _has_class_targets(input, target, weight) and (input.is_cut() or target.is_cut())
+    return reduction != NONE and _has_class_targets(input, target, weight) and (input.is_cut() or target.is_cut())
 
 
 def _over_a_cut_batch(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -157,13 +194,13 @@ def _over_a_cut_batch(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
         input: Tensor,
         target: Tensor,
         weight: Tensor | None = None,
-        reduction: int = _MEAN,
+        reduction: int = MEAN,
         ignore_index: int = -100,
         *args: Any,
         **kwargs: Any,
     ) -> Tensor:
         """over a cut batch: the sum of the losses and that of their weights share one all-reduce"""
-        losses = loss(input, target, weight, _NONE, ignore_index, *args, **kwargs)
+        losses = loss(input, target, weight, NONE, ignore_index, *args, **kwargs)
         wide = torch.promote_types(losses.dtype, torch.float32)
         return _reduced(losses.to(wide), _weights_of(target, weight, ignore_index, wide), reduction).to(losses.dtype)
 
@@ -174,18 +211,35 @@ lowering("cross_entropy_loss", when=_reduces_a_cut_batch)(_over_a_cut_batch(torc
 lowering("nll_loss nll_loss_nd", when=_reduces_a_cut_batch)(_over_a_cut_batch(torch.ops.aten.nll_loss_nd))
 
 
+def _check_weight(input: Tensor, weight: Tensor | None) -> None:
+    if weight is None:
+        return
+    if weight.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError("the loss is not differentiable with respect to its class weights; detach them")
+    is_cast = torch.is_autocast_enabled(input.device.type) and torch.float64 not in (input.dtype, weight.dtype)
+    if weight.dtype != input.dtype and not is_cast:
+        raise RuntimeError(f"expected class weights of type {input.dtype} but found {weight.dtype}")
+
+
+def _smoothing(amount: float) -> float:
+    """Torch takes a negative amount for none."""
+    if amount > 1:
+        raise RuntimeError(f"label_smoothing must be between 0.0 and 1.0. Got: {amount}")
+    return max(amount, 0.0)
+
+
 @lowering("cross_entropy_loss", when=_has_cut_classes)
 def cross_entropy_over_cut_classes(
     input: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
-    reduction: int = _MEAN,
+    reduction: int = MEAN,
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
 ) -> Tensor:
     """over cut classes: one all-reduce for the maxima, and one for the sums"""
-    if not 0 <= label_smoothing <= 1:
-        raise RuntimeError(f"label_smoothing must be between 0.0 and 1.0. Got: {label_smoothing}")
+    _check_weight(input, weight)
+    label_smoothing = _smoothing(label_smoothing)
     wide, classes = torch.promote_types(input.dtype, torch.float32), input.shape[min(1, input.ndim - 1)]
     peak = _peak(input.detach()).to(wide)
     sum_of_exps, picked, *smoothed = _terms(input, peak, target, weight, ignore_index, label_smoothing > 0).unbind(0)
@@ -196,3 +250,60 @@ def cross_entropy_over_cut_classes(
         losses = (1 - label_smoothing) * losses + label_smoothing / classes * spread
     result = _reduced(losses.masked_fill(target == ignore_index, 0), weights, reduction)
     return result if not input.is_meta and torch.is_autocast_enabled(input.device.type) else result.to(input.dtype)
+
+
+@lowering("nll_loss nll_loss_nd", when=_has_cut_classes)
+def likelihood_over_cut_classes(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = MEAN, ignore_index: int = -100
+) -> Tensor:
+    """over cut classes: one all-reduce of the targets' entries"""
+    _check_weight(input, weight)
+    wide = torch.promote_types(input.dtype, torch.float32)
+    picked = _picked(input, target, ignore_index).to(wide)
+    weights = _weights_of(target, weight, ignore_index, wide)
+    result = _reduced((-picked * weights).masked_fill(target == ignore_index, 0), weights, reduction)
+    return result if torch.is_autocast_enabled(input.device.type) else result.to(input.dtype)
+
+
+def _has_soft_targets(
+    input: Operand, target: Operand, weight: Operand | None = None, *args: Any, **kwargs: Any
+) -> bool:
+    classes = input.shape[min(1, input.ndim - 1)]
+    ignored = args[1] if args[1:] else kwargs.get("ignore_index", -100)
+    fits = target.shape == input.shape and 0 not in input.shape and (weight is None or weight.shape == (classes,))
+    return fits and input.dtype.is_floating_point and target.dtype.is_floating_point and ignored < 0
+
+
+@rule("cross_entropy_loss")
+def soft_cross_entropy(*args: Any, **kwargs: Any) -> Rule | None:
+    """with probabilities as targets, `n _, n _ ->`; summed n"""
+    if not _has_soft_targets(*args, **kwargs):
+        return None
+    dims, batch = _class_dims(args[0])
+    return reducing((dict.fromkeys(args[:2], dims), batch), 3, args, kwargs, whole=["c"])
+
+
+@lowering(
+    "cross_entropy_loss",
+    when=lambda input, *args, **kwargs: (
+        _has_soft_targets(input, *args, **kwargs) and input.is_cut(min(1, input.ndim - 1))
+    ),
+)
+def soft_cross_entropy_over_cut_classes(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = MEAN,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """with probabilities as targets over cut classes: `log_softmax`, and a sum"""
+    label_smoothing = _smoothing(label_smoothing)
+    at, dtype = min(1, input.ndim - 1), torch.promote_types(input.dtype, target.dtype)
+    terms = input.log_softmax(at, torch.promote_types(input.dtype, torch.float32))
+    terms = terms * (target * (1 - label_smoothing) + label_smoothing / input.shape[at])
+    if weight is not None:
+        terms, dtype = terms * weight.view(-1, *[1] * (input.ndim - at - 1)), torch.promote_types(dtype, weight.dtype)
+    result = -terms.sum(at) if reduction == NONE else -terms.sum()
+    result = result / (input.numel() // input.shape[at]) if reduction == MEAN else result
+    return result if torch.is_autocast_enabled(input.device.type) else result.to(dtype)

@@ -16,4 +16,18 @@ from shardwise._rules import (
     views,
 )
 
-__all__ = ["attention", "dimwise", "joins", "linalg", "losses", "normalisation", "pointwise", "products", "recurrent", "reductions", "shapes", "spatial", "views"]
+__all__ = [
+    "attention",
+    "dimwise",
+    "joins",
+    "linalg",
+    "losses",
+    "normalisation",
+    "pointwise",
+    "products",
+    "recurrent",
+    "reductions",
+    "shapes",
+    "spatial",
+    "views",
+]

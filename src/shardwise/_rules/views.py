@@ -238,6 +238,44 @@ def narrowed(result: Tensor, input: Operand, dim: int, start: int, length: int) 
     return _linear(input, numbered(input), out, local=local)
 
 
+@view_rule("diagonal")
+def diagonal(result: Tensor, input: Operand, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Rule:
+    """`_ _ c -> c _`"""
+    others = [dim for dim in range(input.ndim) if dim not in (input.dim(dim1), input.dim(dim2))]
+    return _linear(input, numbered(input), [*others, None])
+
+
+@view_rule("linalg_diagonal")
+def last_diagonal(result: Tensor, A: Operand, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Rule:
+    """`... _ _ -> ... _`"""
+    return diagonal(result, A, offset, dim1, dim2)
+
+
+@view_rule("unfold")
+def windows_of(result: Tensor, input: Operand, dimension: int, size: int, step: int) -> Rule:
+    """`a _ c -> a _ c _`"""
+    dims = [None if dim == input.dim(dimension) else dim for dim in range(input.ndim)]
+    return _linear(input, dims, [*dims, None])
+
+
+@view_rule("vsplit")
+def row_pieces(result: Sequence[Tensor], input: Operand, *args: Any, **kwargs: Any) -> Rule | None:
+    """as `split`"""
+    return pieces(result, input, dim=0)
+
+
+@view_rule("hsplit")
+def column_pieces(result: Sequence[Tensor], input: Operand, *args: Any, **kwargs: Any) -> Rule | None:
+    """as `split`"""
+    return pieces(result, input, dim=min(1, input.ndim - 1))
+
+
+@view_rule("dsplit")
+def depth_pieces(result: Sequence[Tensor], input: Operand, *args: Any, **kwargs: Any) -> Rule | None:
+    """as `split`"""
+    return pieces(result, input, dim=2)
+
+
 @view_rule("split split_with_sizes chunk unsafe_split unsafe_chunk Tensor.split torch.split tensor_split")
 def pieces(result: Sequence[Tensor], *args: Any, **kwargs: Any) -> Rule | None:
     """`a b -> a[i:j] b, a[j:k] b, ...`"""
@@ -245,7 +283,8 @@ def pieces(result: Sequence[Tensor], *args: Any, **kwargs: Any) -> Rule | None:
     dim = x.dim(args[2] if len(args) > 2 else kwargs.get("dim", 0))
     edges = [0, *itertools.accumulate(piece.shape[dim] for piece in result)]
     if edges[-1] != x.shape[dim]:
-        return None  # the pieces of `tensor_split` can overlap
+        others = [None if other == dim else other for other in range(x.ndim)]
+        return _linear(x, others, Each(others))  # the pieces of `tensor_split` can overlap
     windows = [Window(dim, range(low, high)) for low, high in itertools.pairwise(edges)]
 
     def local(blocks: Blocks) -> Callable[..., Any]:

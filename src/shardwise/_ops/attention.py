@@ -1,0 +1,197 @@
+"""Attention and recurrent layers that drop out inside one torch op, and a question that encoders ask of their mask."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shardwise._layout.layout import Layout
+from shardwise._ops.blockwise import kernel, number_on_all_ranks
+from shardwise._ops.streams import Draw, drawn
+from shardwise._rules.arguments import leaves
+from shardwise._rules.attention import attention_rule
+from shardwise._rules.infer import infer
+from shardwise._rules.rule import Blocks, Operand, Rule, labels_of
+from shardwise._rules.table import lowering
+from shardwise._tensor.dist_tensor import DistTensor
+from shardwise._tensor.planning import spec_of
+from shardwise._tensor.spec import Spec
+
+_ATTEND = F.scaled_dot_product_attention
+
+
+def _in_streams(found: Rule) -> Rule:
+    def local(blocks: Blocks) -> Callable[..., Any]:
+        held = [blocks.runs(label) for label in sorted(blocks.cuts, key=str)]
+        return lambda *args, **kwargs: blocks.func(*args, **kwargs, block=held)
+
+    found.local = local
+    return found
+
+
+def _rule_of_attention(
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    attn_mask: Operand | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: Any = None,
+    enable_gqa: bool = False,
+    noise: Operand | None = None,
+) -> Rule:
+    return attention_rule(query, key, value, [attn_mask, noise], is_causal, enable_gqa)
+
+
+@kernel(lambda draw, *args, **kwargs: _in_streams(_rule_of_attention(*args, **kwargs)))
+def _attend_in_streams(draw: Draw, *args: Any, block: object = None, **kwargs: Any) -> Tensor:
+    with draw.stream_of(block):
+        return _ATTEND(*args, **kwargs)
+
+
+@kernel(lambda *args, **kwargs: None)
+def _on_whole_tensors(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return op(*args, **kwargs)
+
+
+@kernel(_rule_of_attention)
+def _attend_with_noise(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    *,
+    scale: float | None,
+    enable_gqa: bool,
+    noise: Tensor,
+) -> Tensor:
+    """As on the CPU, where attention with dropout has no fused kernel, and half precision is widened."""
+    device, dtype = query.device.type, query.dtype
+    is_autocast = torch.is_autocast_enabled(device) and dtype != torch.float64
+    if is_autocast:
+        dtype = torch.get_autocast_dtype(device)
+    with torch.autocast(device, enabled=False):
+        query, key, value = (x.to(dtype).to(noise.dtype) for x in (query, key, value))
+        if enable_gqa:
+            key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+        scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+        if is_causal:
+            attn_mask = scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril()
+        if attn_mask is not None and attn_mask.dtype == torch.bool:
+            scores = scores.masked_fill(~attn_mask, -math.inf)
+        elif attn_mask is not None:
+            scores = scores + (attn_mask.to(dtype) if is_autocast else attn_mask)
+        sees_nothing = scores.isneginf().all(-1, keepdim=True)
+        weights = scores.masked_fill(sees_nothing, 0).softmax(-1).masked_fill(sees_nothing, 0)
+        return ((weights * noise) @ value).to(dtype)
+
+
+def _drops_weights(*args: Any, **kwargs: Any) -> bool:
+    drops = args[4] if args[4:] else kwargs.get("dropout_p")
+    operands = leaves(Operand, (args, kwargs))
+    if not drops or not any(operand.is_cut() for operand in operands):
+        return False
+    infer(_rule_of_attention(*args, **kwargs), operands)  # a call that does not fit is left to the fallback
+    return not any(0 in operand.shape for operand in operands)
+
+
+@lowering("scaled_dot_product_attention", when=_drops_weights)
+def attention_with_dropout(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """with dropout, each rank applies its block of the noise; exact draws of a fused CUDA kernel need whole tensors"""
+    args, options = (query, key, value, attn_mask, dropout_p, is_causal), {"scale": scale, "enable_gqa": enable_gqa}
+    draw = Draw(query.device)
+    if draw.is_fast:
+        return _attend_in_streams(draw, *args, **options)
+    layout = _layout_of_weights(args, options) if query.is_cpu and _is_accepted(args, options) else None
+    if layout is None:
+        result: Tensor = _on_whole_tensors(_ATTEND, *args, **options)
+        return result
+    spec = Spec.dense(layout, torch.promote_types(query.dtype, torch.float32))
+    noise = drawn(spec, query.device, lambda like: torch.dropout_(like.fill_(1), dropout_p, True), draw=draw)
+    return _attend_with_noise(*args, **options, noise=noise)
+
+
+def _is_accepted(args: Sequence[Any], options: dict[str, Any]) -> bool:
+    """Torch's own checks of dtypes and flags, on tensors with no queries or keys."""
+    query, key, value, mask, dropout_p, is_causal = args
+    fits = key.shape[-2] == value.shape[-2] and (mask is None or (mask.ndim > 1 and not is_causal))
+    if not fits or not 0 <= dropout_p <= 1 or (mask is not None and mask.shape[-1] not in (1, key.shape[-2])):
+        return False
+    rows = [torch.zeros(*[1] * (x.ndim - 1), x.shape[-1], dtype=x.dtype, device=x.device) for x in (query, key, value)]
+    _ATTEND(*rows, None if mask is None else torch.ones(1, 1, dtype=mask.dtype, device=mask.device), **options)
+    return True
+
+
+def _layout_of_weights(args: Sequence[Any], options: dict[str, Any]) -> Layout | None:
+    """The attention weights are cut as the output will be. None if the values alone have a batch dim."""
+    grid = min((t._spec.layout.grid for t in leaves(DistTensor, args)), key=lambda grid: len(grid.ranks))
+    query, key, value, mask = (t if t is None else spec_of(t, grid).operand() for t in args[:4])
+    operands = leaves(Operand, (query, key, value, mask))
+    if any(operand.layout.grid is not grid for operand in operands):
+        return None
+    found = _rule_of_attention(query, key, value, mask, *args[4:], **options)
+    inference = infer(found, operands)
+    (out,) = found.outputs
+    shape = [math.prod(inference.sizes[label] for label in labels_of(dim)) for dim in out[:-1]]
+    if torch.broadcast_shapes(query.shape[:-3], key.shape[:-3]) != tuple(shape[:-2]) or query.ndim < value.ndim:
+        return None
+    return Layout(grid, (*shape, key.shape[-2]), inference.outputs[0].cuts)
+
+
+def _drops_between_layers(
+    input: Operand, hx: Any, params: Any, biases: Any, count: int, p: float, *flags: bool
+) -> bool:
+    train, bidirectional, _ = flags
+    states = leaves(Operand, hx)
+    fits = isinstance(biases, bool) and all(state.shape[0] == count * (1 + bidirectional) for state in states)
+    return fits and train and count > 1 and 0 < p <= 1 and len(params) % count == 0 and input.is_cut()
+
+
+def _layer_by_layer(op: Callable[..., Any]) -> Callable[..., Any]:
+    def run(input: Tensor, hx: Any, params: Any, biases: bool, count: int, p: float, *flags: bool) -> Any:
+        """with dropout, one layer at a time; exact draws of cuDNN need whole tensors"""
+        _, bidirectional, batch_first = flags
+        if input.is_cuda and not Draw(input.device).is_fast:
+            return _on_whole_tensors(op, input, hx, params, biases, count, p, *flags)
+        steps, each, finals = input.transpose(0, 1) if batch_first else input, len(params) // count, []
+        for layer in range(count):
+            rows = slice(layer * (1 + bidirectional), (layer + 1) * (1 + bidirectional))
+            state = hx[rows] if isinstance(hx, Tensor) else [part[rows] for part in hx]
+            weights = params[layer * each : (layer + 1) * each]
+            steps = torch.dropout(steps.contiguous(), p, True) if layer else steps
+            steps, *final = op(steps, state, weights, biases, 1, 0.0, True, bidirectional, False)
+            finals.append(final)
+        return steps.transpose(0, 1) if batch_first else steps, *map(torch.cat, zip(*finals, strict=True))
+
+    return run
+
+
+for _name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+    lowering(_name, when=_drops_between_layers)(_layer_by_layer(getattr(torch, _name)))
+
+
+@lowering(
+    "_nested_tensor_from_mask_left_aligned",
+    when=lambda t, mask: t.ndim == 3 and t.shape[:2] == mask.shape and mask.dtype == torch.bool,
+)
+def is_left_aligned(t: Tensor, mask: Tensor) -> bool:
+    """reads only the mask, with one all-reduce"""
+    return not number_on_all_ranks((mask[:, 1:] & ~mask[:, :-1]).sum())

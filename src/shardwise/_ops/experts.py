@@ -1,0 +1,48 @@
+"""The grouped product behind mixtures of experts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._ops.blockwise import indices_in
+from shardwise._rules.rule import Blocks, Dims, Label, Operand, Rule
+from shardwise._rules.table import rule
+
+_ALIGNMENT = 16  # bytes, of which the kernel needs every stride to be a multiple
+
+
+@rule("_grouped_mm")
+def grouped_product(
+    input: Operand, mat2: Operand, offs: Operand | None = None, bias: Any = None, out_dtype: Any = None
+) -> Rule | None:
+    """`m k, e k n, _ -> m n`; summed k and e, each rank running its own rows or experts"""
+    if (input.ndim, mat2.ndim) != (2, 3) or offs is None or offs.shape != mat2.shape[:1] or bias is not None:
+        return None
+    unit = max(1, _ALIGNMENT // input.dtype.itemsize)
+    inputs: dict[Operand, Dims] = {input: ["m", ("k", "ku")], mat2: ["e", ("k", "ku"), ("n", "nu")]}
+    sizes: dict[Label, int] = {"ku": unit, "nu": unit}
+
+    def local(blocks: Blocks) -> Callable[..., Tensor]:
+        def run(input: Tensor, mat2: Tensor, offs: Tensor, *_: Any, **__: Any) -> Tensor:
+            if blocks.is_cut("m"):
+                offs = torch.searchsorted(indices_in(blocks.runs("m"), offs.device), offs).to(offs.dtype)
+            if not blocks.is_cut("e"):
+                found: Tensor = blocks.func(input, mat2, offs, None, out_dtype)
+                return found
+            # This rank's experts have consecutive rows. Turned to the top, they need no size that depends on data.
+            ((first, stop),) = blocks.runs("e")
+            skipped, rows = offs[first - 1] if first else 0, torch.arange(len(input), device=offs.device)
+            ends = offs[first:stop] - skipped
+            is_others = (rows >= ends[-1]).unsqueeze(1)  # the kernel leaves these rows unwritten, in backward too
+            turned = input[(rows + skipped) % len(rows)].masked_fill(is_others, 0)
+            found = blocks.func(turned, mat2, ends, None, out_dtype).masked_fill(is_others, 0)
+            return found[(rows - skipped) % len(rows)]
+
+        return run
+
+    whole = ["ku", "nu", *(["e"] if len(mat2.layout.cuts[0]) > 1 else [])]
+    return Rule(inputs, [["m", ("n", "nu")]], whole, ["k", "e"], sizes, local=local, orderly=True)

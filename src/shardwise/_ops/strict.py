@@ -1,0 +1,44 @@
+"""`strict`: an implicit gather is an error."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from shardwise._comm import callers, observer
+
+_T = TypeVar("_T")
+
+
+class _Running(threading.local):
+    op: str | None = None
+
+
+class strict(observer.Observer):
+    """In a `with` block, an op that would gather an operand raises RuntimeError instead, on every rank.
+
+    `reshard`, `full` and the like are allowed, as are all-reduces, reduce-scatters and all-to-alls.
+    It does not communicate.
+    """
+
+    def __init__(self) -> None:
+        self._running = _Running()
+
+    def op(self, call: observer.OpCall, run: Callable[[], _T]) -> _T:
+        """Note the op that the user called, as those inside its lowering would mean little."""
+        outer = self._running.op
+        self._running.op = outer or call.name
+        try:
+            return run()
+        finally:
+            self._running.op = outer
+
+    def gather(self, event: observer.Gather) -> None:
+        called = self._running.op or event.op
+        inside = f" (in {event.op})" if event.op != called and not event.op.startswith("_") else ""
+        reason = "it has no rule for this call" if event.is_fallback else "it needs the operand so"
+        raise RuntimeError(
+            f"{callers.user_line()}: {called}{inside} would gather {event.source} to {event.target}, as {reason}. "
+            "Under shardwise.strict(), move it yourself with shardwise.reshard, or cut another dim"
+        )
