@@ -68,6 +68,11 @@ class RankSession:
         self.folder = None
         self.items = {}
         self.reports = []
+        self.directories = {}
+
+    def pytest_collect_directory(self, path, parent):
+        # pytest ties a conftest's fixtures to the first node of its folder, and would make a new one for each file.
+        return self.directories.setdefault(path, pytest.Dir.from_parent(parent, path=path))
 
     def pytest_collection(self):
         return True
