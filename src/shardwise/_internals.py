@@ -203,6 +203,13 @@ def gradient_hooks(leaf: Any) -> list[Any]:
     return [*(leaf._backward_hooks or {}).values(), *(leaf._post_accumulate_grad_hooks or {}).values()]
 
 
+def copy_gradient_hooks(source: Any, leaf: Any) -> None:
+    """Their handles stay valid. `source` may be `leaf` itself, whose hooks `swap_tensors` has disconnected."""
+    for kind in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if hooks := getattr(source, kind):
+            setattr(leaf, kind, hooks)
+
+
 def saved_tensor_hooks_are_active() -> bool:
     """Also if they are forbidden, as under torch.func."""
     found = _C._autograd._top_saved_tensors_default_hooks(True)
