@@ -13,7 +13,7 @@ from torch import Tensor
 from shardwise import _internals
 from shardwise._comm import observer
 from shardwise._rules import table
-from shardwise._tensor import convert, dispatch
+from shardwise._tensor import convert, dispatch, staging
 from shardwise._tensor.dist_tensor import DistTensor, block_of, wrap
 from shardwise._tensor.gradients import gradient_block, wrap_gradient
 from shardwise._tensor.links import Mirror, settle
@@ -42,7 +42,7 @@ def _apply(function: Function, *args: Any, **kwargs: Any) -> Any:
     if any(type(arg) is DistTensor for arg in args):
         if function.apply in table.entries:
             return dispatch.dispatch(function.apply, args, kwargs)
-        return _cross(function, args, kwargs)
+        return _cross(function, args if staging.current is None else staging.current.for_function(args), kwargs)
     if observer.active and function.apply in table.entries:
         result = observer.run_plain(function.apply, _internals.native_apply(function), args, kwargs)
     else:

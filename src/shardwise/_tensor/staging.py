@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import abc
 import weakref
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -27,6 +28,10 @@ class Staging(abc.ABC):
     @abc.abstractmethod
     def gathered(self, call: Call) -> list[Tensor] | None:
         """The operands of a call on several stages, all on one; None if they are not on stages."""
+
+    @abc.abstractmethod
+    def for_function(self, args: Sequence[Any]) -> Sequence[Any]:
+        """The arguments of an autograd Function, whose backward can serve one stage only."""
 
     @abc.abstractmethod
     def borrowed(self, guest: DistTensor, target: Layout) -> DistTensor | None:

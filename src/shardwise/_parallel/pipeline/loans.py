@@ -27,6 +27,9 @@ class Loans:
         vars(copy).update(_is_param=not held_gradients.is_quiet())
         self._owed.append((root, copy.requires_grad_()))
 
+    def holds(self, tensor: DistTensor) -> bool:
+        return any(copy is tensor for _, copy in self._owed)
+
     def with_gradients(self) -> set[int]:
         held = [(index, copy) for index, (_, copy) in enumerate(self._owed) if collectives.has_values(copy._local)]
         return {index for index, copy in held if placeholders.has_gradient(copy)}

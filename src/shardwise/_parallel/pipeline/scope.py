@@ -10,7 +10,7 @@ import collections
 import contextlib
 import hashlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -33,7 +33,7 @@ RESIDENT = "_shardwise_resident"
 
 
 class Copy(NamedTuple):
-    source: Tensor  # a block, held so that its id stays its own
+    source: DistTensor  # held, so that its id stays its own
     tensor: DistTensor
 
 
@@ -87,20 +87,22 @@ class Scope(staging.Staging):
 
     def moved(self, tensor: DistTensor, stage: int) -> DistTensor:
         """A stage's tensor on a later one. All uses there share one copy."""
-        block = settle(tensor)._local
-        key = (id(block), stamp_of(block), stage, torch.is_grad_enabled())
+        key = (id(tensor), stamp_of(settle(tensor)._local), tensor._spec.layout, stage, torch.is_grad_enabled())
         if key not in self.copies:
-            self.copies[key] = Copy(block, convert.resharded(tensor, self.stages.on_stage(tensor._spec.layout, stage)))
+            self.copies[key] = Copy(tensor, convert.resharded(tensor, self.stages.on_stage(tensor._spec.layout, stage)))
         return self.copies[key].tensor
 
+    def on_latest_stage(self, values: Sequence[Any]) -> list[Any]:
+        stage = max(self.stages.holders_of(values), default=0)
+        return [value if self.stages.holder_of(value) in (None, stage) else self.moved(value, stage) for value in values]
+
+    def for_function(self, args: Sequence[Any]) -> Sequence[Any]:
+        return self.on_latest_stage(args)
+
     def gathered(self, call: Call) -> list[Tensor] | None:
-        holders = [self.stages.holder_of(tensor) for tensor in call.tensors]
-        if len(found := {holder for holder in holders if holder is not None}) < 2:
+        if len(self.stages.holders_of(call.tensors)) < 2:
             return None
-        stage, operands = max(found), []
-        for tensor, holder in zip(call.tensors, holders, strict=True):
-            is_there = holder in (None, stage) or not isinstance(tensor, DistTensor)
-            operands.append(tensor if is_there else self.moved(tensor, stage))  # type: ignore[arg-type]
+        operands = self.on_latest_stage(call.tensors)
         for position in call.written_positions():
             original, copy = call.tensors[position], operands[position]
             if isinstance(original, DistTensor) and isinstance(copy, DistTensor) and original is not copy:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 from shardwise._comm import world
@@ -28,6 +29,9 @@ class Stages:
     def holder_of(self, value: object) -> int | None:
         """The stage on which a tensor lies; None for anything else."""
         return self.indices.get(value._spec.layout.grid) if type(value) is DistTensor else None
+
+    def holders_of(self, values: Iterable[object]) -> set[int]:
+        return {holder for holder in map(self.holder_of, values) if holder is not None}
 
     def on_stage(self, layout: Layout, stage: int) -> Layout:
         """A layout of one stage, on another."""

@@ -121,15 +121,16 @@ class Step(Scope):
         self.crossings += 1
         # Whatever the grad mode: a reentrant checkpoint runs without gradients first, and needs them later.
         is_tracked = self.trains and block.requires_grad
-        is_loan = block.is_leaf and (is_tracked or isinstance(tensor, nn.Parameter))
-        copies, key = self._loans.copies if is_loan else self._current.copies, (id(block), stamp_of(block), target)
+        is_loan = block.is_leaf and (is_tracked or isinstance(tensor, nn.Parameter)) and not self._loans.holds(tensor)
+        copies = self._loans.copies if is_loan else self._current.copies
+        key = (id(tensor), stamp_of(block), spec.layout, stage)
         if key not in copies:
             with self._graph_mode():
                 arrived = self._carry(tensor, stage, is_tracked and not is_loan)
                 copy = wrap(arrived, Spec.dense(target, spec.dtype, spec.order))
                 if is_loan and is_tracked:
                     self._loans.add(tensor, copy)
-            copies[key] = Copy(block, copy)
+            copies[key] = Copy(tensor, copy)
         return copies[key].tensor
 
     def _graph_mode(self) -> contextlib.AbstractContextManager[Any]:
@@ -173,14 +174,29 @@ class Step(Scope):
             with self._graph_mode():
                 copy = meshes.joined(guest.detach(), target.grid).detach()
                 self._loans.add(guest, copy)
-            self._loans.copies[key] = Copy(block, copy)
+            self._loans.copies[key] = Copy(guest, copy)
         return self._loans.copies[key].tensor
+
+    def for_function(self, args: Sequence[Any]) -> Sequence[Any]:
+        if not (holders := self.stages.holders_of(args)):
+            return args
+        stage, found = max(holders), self.on_latest_stage(args)
+        for position, value in enumerate(found):
+            if not (self.trains and isinstance(value, Tensor) and value.requires_grad):
+                continue
+            if self.stages.holder_of(value) is None:
+                found[position] = meshes.joined(value, self.stages.grids[stage])
+            elif stage < self.stages.mine and not value.is_leaf and value._link is None:
+                # A reentrant checkpoint may go on to this stage, whose backward must not run back into that one's graph.
+                with self._graph_mode():
+                    value._local = placeholders.graph_start(value._local.detach())
+        return found
 
     def _copy_from_forward(self, tensor: DistTensor, target: Layout) -> DistTensor:
         """A checkpoint gives its inputs back as aliases, and the stage that sent them is busy with something else."""
         block = tensor._local
         for source, copy in reversed([*self._loans.copies.values(), *self._current.copies.values()]):
-            if copy._spec.layout is target and _are_aliases(source, block):
+            if copy._spec.layout is target and _are_aliases(source._local, block):
                 return copy
         raise self.unshared("uses a tensor of another stage, or a plain one that requires grad,")
 
