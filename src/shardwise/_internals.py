@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.utils.checkpoint
 from torch import Tensor
 from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket as OpOverloadPacket
@@ -214,6 +215,20 @@ def saved_tensor_hooks_are_active() -> bool:
     """Also if they are forbidden, as under torch.func."""
     found = _C._autograd._top_saved_tensors_default_hooks(True)
     return found is not None or not _C._autograd._saved_tensors_hooks_is_enabled()
+
+
+def intercept_checkpoint_inputs(split: Callable[[Sequence[Any]], tuple[Sequence[Any], Any]]) -> None:
+    """`split` gives what non-reentrant checkpointing saves of its inputs, and the function that restores them."""
+    frame: Any = torch.utils.checkpoint._CheckpointFrame
+    if not hasattr(frame, "save_inputs"):  # older versions save them through a Function
+        return
+    save, load = frame.save_inputs, frame.get_inputs
+
+    def save_inputs(self: Any, *inputs: Any) -> None:
+        saved, self.shardwise_join = split(inputs)
+        save(self, *saved)
+
+    frame.save_inputs, frame.get_inputs = save_inputs, lambda self: self.shardwise_join(load(self))
 
 
 def run_step_hook_first(optimizer: Any, handle: Any) -> None:

@@ -2,6 +2,6 @@
 
 # The class comes first: its methods dispatch, and dispatch needs the class.
 from shardwise._tensor import dist_tensor  # isort: skip
-from shardwise._tensor import backward, functions, plain, queries
+from shardwise._tensor import backward, checkpoint_inputs, functions, plain, queries
 
-__all__ = ["backward", "dist_tensor", "functions", "plain", "queries"]
+__all__ = ["backward", "checkpoint_inputs", "dist_tensor", "functions", "plain", "queries"]
