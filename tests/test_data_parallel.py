@@ -4,35 +4,12 @@ import contextlib
 
 import pytest
 import torch
-from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
 from ranks import on_mesh
 from shardwise._tensor import buckets
-from training import Traffic, assert_same, gradients, mlp, rows
-
-
-class Mixed(nn.Module):
-    """Tied, frozen, unused, transposed and double weights, and two that a few ops change before they meet the batch."""
-
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.shared, self.frozen, self.unused = nn.Linear(6, 6), nn.Linear(6, 6).requires_grad_(False), nn.Linear(6, 6)
-        self.transposed = nn.Parameter(torch.randn(6, 6).t())
-        self.wide = nn.Parameter(torch.randn(6, dtype=torch.float64))
-        self.offset = nn.Parameter(torch.randn(6))
-
-    def forward(self, x):
-        for _ in range(3):
-            x = self.shared(x).tanh()
-        x = self.frozen(x) @ self.transposed @ self.shared.weight.t()
-        return ((x * (1 + self.offset)).double() * self.wide).square().mean() + self.offset.square().sum()
-
-
-def replicate(model, mesh):
-    return sw.parallelize(model, mesh, {name: [None] * p.ndim for name, p in model.named_parameters()})
+from training import Mixed, Traffic, assert_same, gradients, mlp, replicate, rows
 
 
 @on_mesh((2,), (3,))

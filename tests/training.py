@@ -45,3 +45,52 @@ def gradients(model):
 def mlp(layers=3, width=6):
     torch.manual_seed(0)
     return nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(layers)))
+
+
+def adam(parameters):
+    """The large eps keeps rounding noise in near-zero gradients from being amplified."""
+    return torch.optim.AdamW(parameters, 1e-2, eps=1e-3)
+
+
+def with_zero(model, mesh, stage, make=adam):
+    """The model's optimizer. With no mesh, that of one device."""
+    if mesh is not None and stage == 3:
+        sw.fully_shard(model, mesh, "x")
+    optimizer = make(model.parameters())
+    return optimizer if mesh is None or stage in (0, 3) else sw.shard_optimizer(optimizer, mesh, "x", stage=stage)
+
+
+def train(optimizer, loss_fn, steps=3):
+    losses = []
+    for _ in range(steps):
+        optimizer.zero_grad()
+        losses.append(loss_fn())
+        losses[-1].backward()
+        optimizer.step()
+    return [loss.detach() for loss in losses]
+
+
+def is_cut_along_x(tensor):
+    return isinstance(tensor, sw.DistTensor) and isinstance(tensor.placements[0], sw.Shard)
+
+
+class Mixed(nn.Module):
+    """Tied, frozen, unused, transposed and double weights, and two that a few ops change before they meet the batch."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.shared, self.frozen, self.unused = nn.Linear(6, 6), nn.Linear(6, 6).requires_grad_(False), nn.Linear(6, 6)
+        self.transposed = nn.Parameter(torch.randn(6, 6).t())
+        self.wide = nn.Parameter(torch.randn(6, dtype=torch.float64))
+        self.offset = nn.Parameter(torch.randn(6))
+
+    def forward(self, x):
+        for _ in range(3):
+            x = self.shared(x).tanh()
+        x = self.frozen(x) @ self.transposed @ self.shared.weight.t()
+        return ((x * (1 + self.offset)).double() * self.wide).square().mean() + self.offset.square().sum()
+
+
+def replicate(model, mesh):
+    return sw.parallelize(model, mesh, {name: [None] * p.ndim for name, p in model.named_parameters()})

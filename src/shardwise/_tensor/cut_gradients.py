@@ -11,7 +11,7 @@ from shardwise import _internals
 from shardwise._layout.layout import Layout
 from shardwise._layout.strides import Order
 from shardwise._reshard.run import route
-from shardwise._tensor.dist_tensor import DistTensor, wrap
+from shardwise._tensor.dist_tensor import DistTensor, block_of, wrap
 from shardwise._tensor.links import count_write
 from shardwise._tensor.spec import Spec
 from shardwise._tensor.stand_ins import StandIn, store
@@ -85,6 +85,19 @@ class Cutter:
 
 def cutter_of(leaf: Tensor) -> Cutter | None:
     return next((hook for hook in _internals.gradient_hooks(leaf) if isinstance(hook, Cutter)), None)
+
+
+def cut_gradients_of(parameter: Tensor, leaf_layout: Layout, layout: Layout, order: Order) -> None:
+    """From now on, and also for a gradient that the parameter has already."""
+    leaf = block_of(parameter)
+    cutter = cutter_of(leaf)
+    if cutter is not None:
+        cutter.leaf_layout, cutter.layout, cutter.order = leaf_layout, layout, order
+    elif leaf.is_floating_point() or leaf.is_complex():
+        cutter, was_trained = Cutter(leaf_layout, layout, order, leaf is parameter), leaf.requires_grad
+        leaf.requires_grad_().register_post_accumulate_grad_hook(cutter)  # a frozen one may be thawed later
+        leaf.requires_grad_(was_trained)
+        cutter(leaf)
 
 
 def keeps_cut(leaf: Tensor, gradient: Any) -> bool:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from shardwise import _internals
 from shardwise._layout.layout import Layout
 from shardwise._layout.strides import Order
 from shardwise._tensor import buckets, memory
@@ -14,6 +16,43 @@ from shardwise._tensor.dist_tensor import DistTensor, wrap
 from shardwise._tensor.links import Mirror
 from shardwise._tensor.moves import Move, plain_move
 from shardwise._tensor.spec import Spec
+
+
+class Origin(NamedTuple):
+    """What gathered values can be made from again."""
+
+    unit: Any
+    parameter: DistTensor
+    dtype: torch.dtype
+    strides: tuple[int, ...]
+
+
+def mark_origin(values: Tensor, origin: Origin) -> None:
+    storage: Any = values.untyped_storage()
+    storage.shardwise_origin = origin
+
+
+def origin_of(tensor: Tensor) -> Origin | None:
+    """For gathered values, for a cast of them that autograd has recorded (as under autocast), and for their views."""
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested:
+        return None
+    if tensor.is_conj() or tensor.is_neg():
+        return None
+    origin: Origin | None = getattr(tensor.untyped_storage(), "shardwise_origin", None)
+    if origin is not None:
+        return origin if tensor.dtype is origin.dtype else None
+    root = _internals.root_of(tensor)
+    origin = getattr(_internals.node_before_cast(root), "shardwise_origin", None)
+    if origin is None or _internals.version_of(root) or root.dtype is not tensor.dtype:
+        return None
+    return origin if (root.stride(), root.device) == (origin.strides, origin.parameter.device) else None
+
+
+def _used(values: Tensor, block: Tensor, move: Move, order: Order, is_all_of_it: bool = True) -> Tensor:
+    result = buckets.used(values, block, move, order, is_parameter=True, may_wait=block.is_leaf)
+    node: Any = result.grad_fn
+    node.shardwise_origin = origin_of(values) if is_all_of_it else None
+    return result
 
 
 @functools.lru_cache(maxsize=4096)
@@ -34,7 +73,7 @@ class Gathered(Mirror):
     def moved(self, move: Move) -> Tensor:
         """`move(self.copy)`, whose gradient takes a reduce-scatter, and not an all-reduce and a slice."""
         direct = _move(self.base_layout, move.target, move.arriving, self.order, move.zeros_for_none)
-        return buckets.used(move.lend(self.copy.detach()), self.block, direct, self.order, is_parameter=True)
+        return _used(move.lend(self.copy.detach()), self.block, direct, self.order, move.forward.is_empty)
 
 
 def as_gathered(parameter: DistTensor, values: Tensor, layout: Layout) -> DistTensor:
@@ -43,7 +82,7 @@ def as_gathered(parameter: DistTensor, values: Tensor, layout: Layout) -> DistTe
     copy = values.detach()
     if block.requires_grad and torch.is_grad_enabled():
         move = plain_move(spec.layout, layout, spec.order)
-        copy = buckets.used(values, block, move, spec.order, is_parameter=True, may_wait=block.is_leaf)
+        copy = _used(values, block, move, spec.order)
     tensor = wrap(copy, Spec.dense(layout, values.dtype, spec.order), Gathered(parameter, copy, layout))
     vars(tensor).update(memory.user_attributes(parameter))
     return tensor

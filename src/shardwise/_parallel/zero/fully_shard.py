@@ -1,0 +1,163 @@
+"""ZeRO stage 3: cut a model's parameters, and set its modules up to gather them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+from shardwise import _internals
+from shardwise._comm import collectives
+from shardwise._comm.mesh import ProcessMesh, grid_of
+from shardwise._layout.layout import Layout
+from shardwise._parallel.parallelize import parallelize
+from shardwise._parallel.zero import layouts
+from shardwise._parallel.zero.calls import Hooks, Parameters
+from shardwise._parallel.zero.layers import find_layers
+from shardwise._parallel.zero.optimizer import is_sharded
+from shardwise._parallel.zero.units import Slot, Unit
+from shardwise._reshard.run import my_peers
+from shardwise._tensor import convert, memory
+from shardwise._tensor.dist_tensor import DistTensor
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_MARK = "_is_fully_sharded"
+
+
+def fully_shard(
+    model: _Model,
+    mesh: ProcessMesh,
+    dim_name: str,
+    *,
+    compute_dtype: torch.dtype | None = None,
+    layers: Iterable[nn.Module] | None = None,
+) -> _Model:
+    """Cut the model's parameters along a mesh dim, in place, on top of any cut that they have, and return it.
+
+    A layer's weights are gathered for its call and again for its backward, and gradients and optimizer state follow
+    the cut. `layers` names the modules that count as layers; by default they are the items of module lists and
+    sequences, and other large modules. With `compute_dtype`, modules see their floating point weights, and layers
+    their floating point inputs, in that dtype.
+
+    Call it on every rank: it broadcasts the first rank's parameters and buffers, unless they are on `meta`. Each
+    parameter stays the same object. A second call cuts only the parameters that were added since the first.
+    """
+    if not isinstance(model, nn.Module):
+        raise ValueError(
+            f"fully_shard takes a torch.nn.Module, not a {type(model).__name__}; for an optimizer use shard_optimizer"
+        )
+    grid = grid_of(mesh)
+    axis = grid.axis(dim_name)
+    if compute_dtype is not None and not (isinstance(compute_dtype, torch.dtype) and compute_dtype.is_floating_point):
+        raise ValueError(f"compute_dtype is {compute_dtype!r}; give a floating point dtype, such as torch.bfloat16")
+    chosen = find_layers(model) if layers is None else _checked_layers(model, layers)
+
+    plan: dict[str, Any] = {}
+    placed: list[tuple[DistTensor, Layout]] = []
+    fresh = set()
+    for name, parameter in model.named_parameters():
+        layouts.check_mesh(parameter, name, grid, dim_name)
+        whole, order = layouts.layout_of(parameter, grid)
+        cut = layouts.divided(whole, order, dim_name)
+        if not isinstance(parameter, DistTensor):
+            plan[name] = [dim_name if axis in axes else None for axes in cut.axes_by_dim()]
+        elif getattr(parameter, _MARK, False) or layouts.undivided(whole, dim_name) is not whole:
+            continue  # a plan that cut it along this dim, as for experts, meant the work to be divided
+        elif _internals.gradient_hooks(parameter._local):
+            raise ValueError(f"{name} has gradient hooks, which expect its layout; register them after fully_shard")
+        else:
+            placed.append((parameter, cut))
+        fresh.add(id(parameter))
+
+    with _internals.without_weak_references(model):
+        parallelize(model, mesh, plan)
+    for parameter, cut in placed:
+        _cut_further(parameter, cut)
+    _install(model, {id(layer) for layer in (model, *chosen)}, fresh, dim_name, compute_dtype)
+    _watch_optimizers()
+    return model
+
+
+def _checked_layers(model: nn.Module, layers: Iterable[nn.Module]) -> list[nn.Module]:
+    if not isinstance(layers, Iterable) or isinstance(layers, str):
+        raise ValueError(f"layers takes a list of the model's modules, not this {type(layers).__name__}")
+    chosen, known = list(layers), {id(module) for module in model.modules()}
+    for position, layer in enumerate(chosen):
+        if id(layer) not in known:
+            raise ValueError(
+                f"item {position} of layers, a {type(layer).__name__}, is no module of this model; "
+                "pass the modules themselves, as in layers=model.blocks"
+            )
+    return chosen
+
+
+def _cut_further(parameter: DistTensor, cut: Layout) -> None:
+    whole = parameter._spec.layout
+    replicas = my_peers(whole.grid, [axis for axis in range(whole.grid.ndim) if axis not in whole.cut_axes])
+    if collectives.has_values(parameter._local):
+        collectives.broadcast(parameter._local, replicas)
+    if cut is not whole:
+        memory.use_memory_of(parameter, convert.resharded(parameter.detach(), cut))
+
+
+def _install(model: nn.Module, layers: set[int], fresh: set[int], dim_name: str, dtype: torch.dtype | None) -> None:
+    units: dict[int, Unit] = {}  # by parameter: a tied one belongs to the first layer that has it
+    visited = set()
+
+    def visit(module: nn.Module, layer: tuple[Hooks, Unit] | None) -> None:
+        if id(module) in visited or next(module.parameters(), None) is None:
+            return
+        visited.add(id(module))
+        hooks = _hooks_of(module, dtype)
+        if layer is None or id(module) in layers:
+            hooks.is_layer, layer = True, (hooks, Unit(dim_name))
+        # The kernels that update running statistics want the weights in the statistics' dtype.
+        seen_as = None if getattr(module, "track_running_stats", False) else dtype
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            if id(parameter) in fresh:
+                unit, parameters = units.setdefault(id(parameter), layer[1]), _parameters_of(module)
+                unit.slots.append(Slot(parameters, name, seen_as))
+                parameters.slots[name] = unit, unit.slots[-1]
+                vars(parameter)[_MARK] = True
+                if unit is layer[1] and unit not in layer[0].units:
+                    layer[0].units.append(unit)
+        for child in module.children():
+            visit(child, layer)
+
+    visit(model, None)
+
+
+def _hooks_of(module: nn.Module, dtype: torch.dtype | None) -> Hooks:
+    hooks: Hooks | None = vars(module).get("_shardwise_zero")
+    if hooks is None:
+        hooks = vars(module)["_shardwise_zero"] = Hooks(dtype, is_layer=False)
+        module.register_forward_pre_hook(hooks.enter, prepend=True, with_kwargs=True)
+        module.register_forward_hook(hooks.leave, with_kwargs=True, always_call=True)
+    return hooks
+
+
+def _parameters_of(module: nn.Module) -> Parameters:
+    found = _internals.parameters_of(module)
+    if isinstance(found, Parameters):
+        return found
+    parameters = Parameters(found)
+    parameters.slots = {}
+    _internals.set_parameters(module, parameters)
+    return parameters
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_place_state)
+
+
+def _place_state(optimizer: Optimizer, *_: Any) -> None:
+    """State that was loaded whole, or made before the cut, would stay whole and have the gradients gathered to it."""
+    if not is_sharded(optimizer):
+        for parameter, state in optimizer.state.items():
+            if type(parameter) is DistTensor and _MARK in vars(parameter):
+                layouts.place_state(state, parameter._spec.layout)
