@@ -43,6 +43,8 @@ _PYTHON_STATISTICS = ((1, "running_mean"), (2, "running_var"))
 _HIDDEN_WRITES = {
     "batch_norm": ((5, "training"), _STATISTICS),
     "native_batch_norm": ((5, "training"), _STATISTICS),
+    "_native_batch_norm_legit": ((5, "training"), _STATISTICS),
+    "_batch_norm_impl_index": ((5, "training"), _STATISTICS),
     "instance_norm": ((5, "use_input_stats"), _STATISTICS),
     "F.batch_norm": ((5, "training"), _PYTHON_STATISTICS),
     "F.instance_norm": ((5, "use_input_stats"), _PYTHON_STATISTICS),

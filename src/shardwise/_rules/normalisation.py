@@ -86,7 +86,7 @@ def batch_norm(*args: Any, **kwargs: Any) -> Rule:
     return Rule(inputs, [dims], [0, *range(2, input.ndim)] if measures else [])
 
 
-@rule("native_batch_norm", reads_numbers=False)
+@rule("native_batch_norm _native_batch_norm_legit", reads_numbers=False)
 def native_batch_norm(*args: Any, **kwargs: Any) -> Rule | None:
     """`n c ..., c, c, c, c -> n c ..., c, c` in training; whole n and ..."""
     found = batch_norm(*args, **kwargs)
