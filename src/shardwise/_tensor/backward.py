@@ -38,7 +38,7 @@ def _local_seeds(roots: Sequence[Any], seeds: Sequence[Any], create_graph: bool)
 
 
 def _on_blocks(run_engine: Callable[..., Any]) -> Callable[..., Any]:
-    """`plain.backward(seed)` and `torch.autograd.backward` never ask a DistTensor, so this sits below them."""
+    """`plain.backward(seed)` never asks a distributed seed, so this sits below it."""
 
     @functools.wraps(run_engine)
     def run(
@@ -54,6 +54,12 @@ def _on_blocks(run_engine: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _internals.intercept_engine(_on_blocks)
+
+
+@handler([torch.autograd.backward])
+def _on_to_the_engine(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """It is no op: its roots may lie on different meshes."""
+    return _internals.run_body(func, DistTensor, args, kwargs)
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:
