@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from shardwise import _internals
 from shardwise._comm import world
 from shardwise._layout.layout import Layout
 from shardwise._layout.strides import Order, dense_strides, order_of
@@ -15,7 +16,7 @@ from shardwise._reshard.pieces import Block
 from shardwise._reshard.run import my_coordinate
 from shardwise._tensor import memory
 from shardwise._tensor.create import allocate_block
-from shardwise._tensor.dist_tensor import DistTensor, wrap
+from shardwise._tensor.dist_tensor import DistTensor, block_of, wrap
 from shardwise._tensor.spec import Spec
 
 
@@ -42,11 +43,11 @@ def empty(
     return wrap(allocate_block(layout, strides, dtype, device), Spec.dense(layout, dtype, order))
 
 
-def empty_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """In the same layout. The counterpart of a tensor on `meta` lies on this rank's device."""
+def empty_like(tensor: Tensor, dtype: torch.dtype | None = None, layout: Layout | None = None) -> Tensor:
+    """By default in the same layout. The counterpart of a tensor on `meta` lies on this rank's device."""
     device = world.device() if tensor.is_meta else tensor.device
     order = order_of(tensor.shape, tensor.stride())
-    return empty(tensor.shape, dtype or tensor.dtype, device, layout_of(tensor), order)
+    return empty(tensor.shape, dtype or tensor.dtype, device, layout or layout_of(tensor), order)
 
 
 def check_replaceable(tensor: Tensor, name: str) -> None:
@@ -64,11 +65,9 @@ def check_replaceable(tensor: Tensor, name: str) -> None:
 
 def replace_memory(tensor: Tensor, values: Tensor) -> None:
     """`tensor` stays the same object, so that ties and optimizers survive. `values` is left with its old memory."""
-    if isinstance(tensor, DistTensor):
-        values.requires_grad_(tensor.requires_grad)
-    elif isinstance(tensor, nn.Parameter):
-        values = nn.Parameter(values, tensor.requires_grad)
-    else:
-        values.requires_grad_(tensor.requires_grad)
-    vars(values).update(memory.user_attributes(tensor))
+    if isinstance(tensor, nn.Parameter) and not isinstance(tensor, DistTensor):
+        values = nn.Parameter(values, requires_grad=False)
+    hooked = block_of(tensor)
+    vars(values.requires_grad_(tensor.requires_grad)).update(memory.user_attributes(tensor))
     torch.utils.swap_tensors(tensor, values)
+    _internals.copy_gradient_hooks(hooked, block_of(tensor))

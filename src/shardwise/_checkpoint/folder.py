@@ -35,7 +35,10 @@ class Replacement:
     def commit(self, index_bytes: bytes) -> None:
         """The data files must be durable already."""
         staged = self.data / index.NAME
-        staged.write_bytes(index_bytes)
+        try:
+            staged.write_bytes(index_bytes)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(staged)) from None
         for path in (staged, self.data, self.folder, *(created.parent for created in self._created)):
             sync(path)
         self._is_in_use = True  # before the rename, as an interrupt can come right after it

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import nn
 
+from shardwise import _internals
 from shardwise._checkpoint import background, blocks, files, index, tree, weights
 from shardwise._checkpoint import generators as generators_
 from shardwise._checkpoint.index import StoredTensor
@@ -145,8 +146,11 @@ class _Load:
                     self._reader.read_into(block.detach(), stored, wanted)
 
     def _finish(self) -> None:
-        for step in self._plan.last:
-            step()
+        with contextlib.ExitStack() as stack:
+            for model in self._plan.models.values():
+                stack.enter_context(_internals.without_weak_references(model))
+            for step in self._plan.last:
+                step()
 
 
 def _overlaps(fill: Fill) -> Iterable[files.Overlap]:

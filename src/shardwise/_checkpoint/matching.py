@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from shardwise import _internals
 from shardwise._checkpoint import blocks, optimizers, tree
 from shardwise._checkpoint.index import StoredTensor
 from shardwise._checkpoint.tree import Saved, below
+from shardwise._layout.layout import Layout
 from shardwise._tensor.dist_tensor import block_of
 
 _CPU = torch.device("cpu")
@@ -40,13 +42,13 @@ class Matcher:
         self.objects: list[ObjectLoad] = []  # the program's own code, which may fail
         self.in_place: list[Fill] = []
         self.last: list[Callable[[], object]] = []
+        self.models: dict[str, nn.Module] = {}
         self._names, self._strict = names, strict
         self._claimed: dict[int, Fill] = {}
-        self._models: dict[str, nn.Module] = {}
 
     def match_state(self, state: Mapping[Any, Any], saved: Mapping[Any, Any]) -> None:
         self._match_items(state, saved, "")
-        for path, model in self._models.items():
+        for path, model in self.models.items():
             tensors = [*model.named_parameters(), *model.named_buffers()]
             if unfilled := [below(path, name) for name, t in tensors if t.is_meta and id(t) not in self._claimed]:
                 raise ValueError(
@@ -59,7 +61,8 @@ class Matcher:
         if isinstance(live, Tensor):
             self._fill(live, saved, path)
         elif isinstance(live, nn.Module):
-            self._match_module(live, _entries(saved, live, path), path)
+            with _internals.without_weak_references(live):
+                self._match_module(live, _entries(saved, live, path), path)
         elif isinstance(live, torch.optim.Optimizer):
             self._match_optimizer(live, _content("optimizer", saved, live, path), path)
         elif accessors := tree.accessors_of(live):
@@ -97,7 +100,7 @@ class Matcher:
         return live
 
     def _match_module(self, model: nn.Module, saved: Mapping[str, Any], path: str) -> None:
-        self._models[path] = model
+        self.models[path] = model
         entries, own = model.state_dict(keep_vars=True), {id(t) for t in (*model.parameters(), *model.buffers())}
         given = {id(item) for name, item in entries.items() if name in saved and id(item) in own}
         missing = [below(path, name) for name, item in entries.items() if name not in saved and id(item) not in given]
@@ -126,7 +129,7 @@ class Matcher:
         content, described, kind = saved
         optimizers.check_kind(optimizer, kind, content["param_groups"], path)
         groups, parameters = optimizers.pair_up(optimizer, content["param_groups"], described, self._names, path)
-        state, exact = {}, []
+        state, exact, layouts = {}, [], optimizers.state_layouts(optimizer)
         for number, entries in content["state"].items():
             where = below(below(path, "state"), number)
             if number not in parameters:
@@ -134,8 +137,9 @@ class Matcher:
                 continue
             parameter, saved_dtype = parameters[number]
             current = optimizer.state.get(parameter, {})
+            layout = layouts.get(id(parameter))
             state[number] = {
-                name: self._state_entry(optimizer, parameter, entry, current.get(name), below(where, name))
+                name: self._state_entry(parameter, layout, entry, current.get(name), below(where, name))
                 for name, entry in entries.items()
             }
             if saved_dtype == parameter.dtype:
@@ -145,16 +149,14 @@ class Matcher:
         loaded["param_groups"] = self.build(groups, optimizer.param_groups, below(path, "param_groups"))
         self.last.append(functools.partial(optimizers.load_state, optimizer, loaded, exact))
 
-    def _state_entry(
-        self, optimizer: torch.optim.Optimizer, parameter: Tensor, saved: Any, current: Any, path: str
-    ) -> Any:
+    def _state_entry(self, parameter: Tensor, layout: Layout | None, saved: Any, current: Any, path: str) -> Any:
         if not isinstance(saved, StoredTensor):
             return self.build(saved, current, path)
         has_room = isinstance(current, Tensor) and (current.shape, current.dtype) == (saved.shape, saved.dtype)
         if has_room and id(current) not in self._claimed:
             self._fill(current, saved, path)  # so that the state is never held twice
             return current
-        return self._new(optimizers.empty_state(optimizer, parameter, saved), saved, path)
+        return self._new(optimizers.empty_state(parameter, layout, saved), saved, path)
 
     def _fill(self, target: Tensor, saved: Any, path: str) -> None:
         if not isinstance(saved, StoredTensor):

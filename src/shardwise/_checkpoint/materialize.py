@@ -8,6 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from shardwise import _internals
 from shardwise._checkpoint import blocks
 from shardwise._checkpoint.matching import listed
 from shardwise._comm.collectives import has_values
@@ -30,6 +31,12 @@ def materialize(model: _Model, init: Callable[[nn.Module], object] | None = None
     if not isinstance(model, nn.Module):
         raise ValueError(f"materialize takes a torch.nn.Module, not a {type(model).__name__}")
     wait_for_all_ranks("shardwise.materialize")
+    with _internals.without_weak_references(model):
+        _materialize(model, init or _reset)
+    return model
+
+
+def _materialize(model: nn.Module, init: Callable[[nn.Module], object]) -> None:
     waiting = {name: tensor for name, tensor in _tensors(model).items() if tensor.is_meta}
     together(lambda: _check_replaceable(waiting))
     new, originals = {id(tensor) for tensor in waiting.values()}, {}
@@ -38,7 +45,7 @@ def materialize(model: _Model, init: Callable[[nn.Module], object] | None = None
             originals[name] = tensor.detach()
             blocks.replace_memory(tensor, _marked(blocks.empty_like(tensor)))
         with torch.no_grad():
-            model.apply(lambda module: _initialise(module, init or _reset, new))
+            model.apply(lambda module: _initialise(module, init, new))
         reports = together(lambda: [name for name, tensor in _tensors(model).items() if _is_unfilled(tensor, new)])
         if unfilled := list(dict.fromkeys(name for names in reports for name in names)):
             raise ValueError(
@@ -49,7 +56,6 @@ def materialize(model: _Model, init: Callable[[nn.Module], object] | None = None
         for name, original in originals.items():
             blocks.replace_memory(waiting[name], original)
         raise
-    return model
 
 
 def _tensors(module: nn.Module, recurse: bool = True) -> dict[str, Tensor]:

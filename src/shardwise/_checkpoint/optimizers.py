@@ -11,6 +11,10 @@ from torch.optim import Optimizer
 
 from shardwise._checkpoint import blocks
 from shardwise._checkpoint.index import StoredTensor
+from shardwise._layout.layout import Layout
+
+# An optimizer that cuts its state has this attribute: a function from it to pairs of parameter and layout.
+STATE_LAYOUTS = "_shardwise_state_layouts"
 
 
 def check_kind(optimizer: Optimizer, kind: str, groups: Sequence[Mapping[str, Any]], path: str) -> None:
@@ -65,10 +69,16 @@ def pair_up(
     return reordered, parameters
 
 
-def empty_state(optimizer: Optimizer, parameter: Tensor, saved: StoredTensor) -> Tensor:
-    """Memory for one entry of a fresh optimizer: as its parameter lies if it has that shape, and otherwise whole."""
+def state_layouts(optimizer: Optimizer) -> dict[int, Layout]:
+    """By a parameter's `id`, where its state lies, if not as the parameter does."""
+    find = vars(optimizer).get(STATE_LAYOUTS)
+    return {} if find is None else {id(parameter): layout for parameter, layout in find(optimizer)}
+
+
+def empty_state(parameter: Tensor, layout: Layout | None, saved: StoredTensor) -> Tensor:
+    """Memory for one entry of a fresh optimizer: cut if it has its parameter's shape, and otherwise whole."""
     if saved.shape and parameter.shape == saved.shape:
-        return blocks.empty_like(parameter, saved.dtype)
+        return blocks.empty_like(parameter, saved.dtype, layout)
     return blocks.empty(saved.shape, saved.dtype, torch.device("cpu"), None)
 
 

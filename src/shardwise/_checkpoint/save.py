@@ -51,6 +51,8 @@ def save(
     rest. With `trainable_only`, models' frozen parameters are left out, and `load` leaves them as they are.
     """
     wait_for_all_ranks("shardwise.save")
+    if world.world_size() > 1 and world.is_simulated():
+        raise RuntimeError("the other ranks are only simulated, so their blocks cannot be saved; skip the save")
     job = _Save()
     job.agree(together(lambda: job.describe(state, path, trainable_only)))
     for tensor in job.tensors.values():

@@ -17,6 +17,7 @@ from shardwise._layout.layout import Layout
 from shardwise._layout.parse import parse_layout
 from shardwise._parallel import batches
 from shardwise._parallel.batches import is_text, map_leaves
+from shardwise._tensor import convert
 from shardwise._tensor.create import join_blocks
 
 
@@ -75,6 +76,8 @@ def cut(batch: Any, grid: Grid, dim_names: Sequence[str]) -> Any:
         if not batches.is_dense(leaf):
             return leaf
         layout, coordinate = _layout(grid, dim_names, leaf.shape), grid.coordinate(world.rank())
+        if leaf.requires_grad:
+            return convert.resharded(leaf.to(world.device()), layout)
         if leaf.ndim and coordinate is not None:
             start, stop = next(iter(layout.block(coordinate)[0]), (0, 0))
             leaf = leaf[start:stop]

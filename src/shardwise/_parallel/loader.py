@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,9 +12,10 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
 
 from shardwise._checkpoint import generators
-from shardwise._comm import collectives, world
+from shardwise._comm import world
 from shardwise._comm.mesh import ProcessMesh, grid_of
 from shardwise._comm.together import together
+from shardwise._layout.grid import Grid
 from shardwise._parallel import assembly, batches, rows
 from shardwise._parallel.position import ON_HOST, LoaderGenerators, Position, Replay, own_draws
 from shardwise._parallel.rows import RowReader, Share, Task
@@ -35,7 +37,10 @@ class ShardedLoader:
     def __init__(self, loader: Iterable[Any], mesh: ProcessMesh, dim: str | Sequence[str]) -> None:
         self._loader: Any = loader
         self._grid, self._dim_names = grid_of(mesh), tuple(dim) if isinstance(dim, list | tuple) else (dim,)
-        self._axes = tuple(map(self._grid.axis, self._dim_names))
+        self._reading_axes = tuple(map(self._grid.axis, self._dim_names))
+        if getattr(loader, "collate_fn", None) is not default_collate:
+            # The samples go to all ranks anyway, so replicas divide their block further and each is read once.
+            self._reading_axes += tuple(axis for axis in range(self._grid.ndim) if axis not in self._reading_axes)
         _check(loader, self._dim_names)
         self._states = LoaderGenerators(loader)
         self._epochs, self._is_resuming = 0, False
@@ -47,16 +52,11 @@ class ShardedLoader:
         self._has_workers = False
         self._inner: Any = self._loader if self._tasks is None else self._loader_of_tasks(self._tasks)
 
-    def _share(self, rank: int) -> Share:
-        """Samples that are sent to all ranks anyway are read once: replicas divide their block further."""
-        others = [axis for axis in range(self._grid.ndim) if axis not in self._axes]
-        axes = self._axes if self._loader.collate_fn is default_collate else (*self._axes, *others)
-        return Share(axes, self._grid.shape, self._grid.coordinate(rank))
-
     def _loader_of_tasks(self, tasks: _Tasks) -> DataLoader[Any]:
         loader = self._loader
         collates = loader.collate_fn is default_collate
-        reader = RowReader(loader.dataset, self._share(world.rank()), collates, loader.worker_init_fn)
+        share = Share(self._reading_axes, self._grid.shape, self._grid.coordinate(world.rank()))
+        reader = RowReader(loader.dataset, share, collates, loader.worker_init_fn)
         same = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "generator", "prefetch_factor")
         return DataLoader(
             reader,
@@ -193,10 +193,11 @@ class _Epoch:
             if owner._position is position:
                 owner._position = None
             raise StopIteration
-        position.batches += 1
-        position.last_digest = reports[0].digest
-        position.first_digest = position.first_digest or position.last_digest
         (task, content), self._item = self._item, None
+        number = task if owner._tasks is None else task.number
+        position.batches, position.last_digest = number + 1, reports[0].digest
+        if number == 0:
+            position.first_digest = position.last_digest
         if owner._tasks is None:
             return assembly.cut(content, owner._grid, owner._dim_names)
         return self._assemble(task, content, [report and report.content for report in reports])
@@ -209,22 +210,15 @@ class _Epoch:
         if self._owner._tasks is None:
             return _Report(batches.digest(content))
         if content is not None and self._owner._inner.dataset.collates:
-            blocks = self._readers(task)
+            blocks = _readers(self._owner._grid, self._owner._reading_axes, len(task.indices))
             has_replicas = any(len(ranks) > 1 for ranks in blocks)
             is_needed = sum(map(len, blocks)) < world.world_size() and world.rank() == blocks[0][0]
             content = assembly.outline_of(content, has_replicas, is_needed)
         return _Report(batches.digest(task.indices), content)
 
-    def _readers(self, task: Task) -> list[list[int]]:
-        """For each block that has rows, in their order, the ranks that read it."""
-        by_start: dict[int, list[int]] = {}
-        for rank in collectives.all_ranks():
-            if share := self._owner._share(rank).of(len(task.indices)):
-                by_start.setdefault(share.start, []).append(rank)
-        return [ranks for _, ranks in sorted(by_start.items())]
-
     def _assemble(self, task: Task, mine: Any, contents: Sequence[Any]) -> Any:
-        owner, blocks = self._owner, self._readers(task)
+        owner = self._owner
+        blocks = _readers(owner._grid, owner._reading_axes, len(task.indices))
         given = [contents[rank] for ranks in blocks for rank in ranks]
         if not given or None in given:
             return self._collate_whole(task, None)
@@ -238,7 +232,7 @@ class _Epoch:
         return assembly.join(mine, outlines, len(task.indices), owner._grid, owner._dim_names)
 
     def _collate_whole(self, task: Task, pickled: Sequence[bytes] | None) -> Any:
-        """With no samples from the others, as after an error, each rank reads all rows."""
+        """With no samples from the others, each rank reads all rows."""
         owner, collated = self._owner, []
 
         def collate() -> str:
@@ -254,6 +248,16 @@ class _Epoch:
 
         _check_equal(together(collate), task.number, "batches")
         return assembly.cut(collated[0], owner._grid, owner._dim_names)
+
+
+@functools.lru_cache(maxsize=64)
+def _readers(grid: Grid, axes: tuple[int, ...], size: int) -> list[list[int]]:
+    """For each block of a batch that has rows, in their order, the ranks that read it."""
+    by_start: dict[int, list[int]] = {}
+    for rank in grid.ranks:
+        if share := Share(axes, grid.shape, grid.coordinate(rank)).of(size):
+            by_start.setdefault(share.start, []).append(rank)
+    return [ranks for _, ranks in sorted(by_start.items())]
 
 
 def _check_equal(digests: Sequence[Any], number: int, what: str, ranks: Sequence[int] | None = None) -> None:

@@ -49,11 +49,11 @@ class RowReader(Dataset[Any]):
 
     def __getitem__(self, task: Task) -> tuple[Task, Any]:
         rows = self.share.of(len(task.indices))
+        samples = self.read(task, rows)
         try:
-            samples = self.read(task, rows)
             return task, (default_collate(samples) if self.collates else pickled(samples)) if rows else None
         except Exception:
-            # All ranks then read the whole batch, and so meet the error that one device would.
+            # All ranks then read and collate the whole batch, which gives one device's result or its error.
             return task, None
 
     def read(self, task: Task, rows: range) -> list[Any]:
