@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from shardwise import _internals
+from shardwise._layout.cut import WHOLE
 from shardwise._layout.layout import Layout
 from shardwise._layout.strides import dense_strides
+from shardwise._reshard.run import my_coordinate
 from shardwise._rules.arguments import map_leaves
 from shardwise._rules.names import spelling_of
 from shardwise._rules.table import handler
@@ -62,7 +64,7 @@ def typed(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 @handler("new_empty new_zeros new_ones new_full new_empty_strided new_tensor new")
 def new_like(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """cut like the tensor if it has its shape, and otherwise replicated"""
+    """cut like the tensor if it has its shape, or that with some dims of size 1; otherwise replicated"""
     tensor, name = args[0], spelling_of(func).key
     rest, kwargs = map_leaves(DistTensor, lambda other: values.read(other, str(name)), (args[1:], kwargs))
     stand_in = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
@@ -71,10 +73,12 @@ def new_like(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     layout = tensor._spec.layout.reduced()
     if name in ("new_empty", "new_zeros", "new_ones", "new_full") and layout.cut_axes:
         shown = func(stand_in, *rest, **{**kwargs, "device": "meta", "pin_memory": False})
-        if shown.shape == tensor.shape:
+        if shown.ndim == tensor.ndim and all(size in (1, full) for size, full in zip(shown.shape, tensor.shape)):
+            cuts = [cut if size == full else WHOLE for cut, size, full in zip(layout.cuts, shown.shape, tensor.shape)]
+            layout = layout if shown.shape == tensor.shape else Layout(layout.grid, shown.shape, cuts)
             fill = [kwargs["fill_value"] if "fill_value" in kwargs else rest[1]] if name == "new_full" else []
             options = {key: value for key, value in kwargs.items() if key not in ("size", "fill_value")}
-            block = func(tensor._local, tensor._local.shape, *fill, **options)
+            block = func(tensor._local, layout.local_shape(my_coordinate(layout.grid)), *fill, **options)
             return wrap(block, Spec.dense(layout, block.dtype))
     whole = func(stand_in, *rest, **kwargs)
     if not values.has_values(tensor) and not tensor.is_meta:
