@@ -40,9 +40,14 @@ def _combined_rule(combine: str, dims: list[int], terms: Any, x: Operand, *other
 
 
 @kernel(_combined_rule)
+def _stacked(combine: str, dims: list[int], terms: Callable[..., list[Tensor]], *blocks: Tensor) -> Tensor:
+    return torch.stack(terms(*blocks)).contiguous()
+
+
 def combined(combine: str, dims: list[int], terms: Callable[..., list[Tensor]], x: Tensor, *others: Tensor) -> Tensor:
     """Each rank's `terms` of its blocks, in which `dims` have size 1, stacked and combined in one all-reduce."""
-    return torch.stack(terms(x, *others)).contiguous()
+    stack = _stacked(combine, dims, terms, x, *others)
+    return settle(stack) if isinstance(stack, DistTensor) else stack
 
 
 def extreme_of_block(block: Tensor, dims: list[int], largest: bool, empty: float) -> Tensor:

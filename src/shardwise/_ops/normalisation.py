@@ -132,11 +132,12 @@ def group_norm(
     like = trial(torch.group_norm, input, 1, weight, bias, eps)
     result, *_ = _standardise(input.unflatten(1, (num_groups, -1)), list(range(2, input.ndim + 1)), eps)
     result = _affine(result.flatten(1, 2), weight, bias, input.ndim - 2)
-    return as_result(result, like, input, weight, memory_format=_format_of(input))
+    memory_format = _format_of(input) if input.is_cpu else torch.contiguous_format
+    return as_result(result, like, input, weight, memory_format=memory_format)
 
 
 def _format_of(x: Tensor) -> torch.memory_format:
-    """Batch and group norm keep channels last."""
+    """Batch norm keeps channels last, and so does group norm on the CPU."""
     last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.ndim)
     return last if last and not x.is_contiguous() and x.is_contiguous(memory_format=last) else torch.contiguous_format
 

@@ -104,7 +104,7 @@ def extreme_value(name: str, like: Any, input: Tensor, dim: Any = None, keepdim:
 def both_extremes(name: str, like: Any, input: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
     """over a cut dim: as `amin` and `amax`"""
     dims = _dims(input, dim)
-    found = [_shared_extreme(input, dims, largest, finds_nan=dim is None) for largest in (False, True)]
+    found = [_shared_extreme(input, dims, largest, finds_nan=False) for largest in (False, True)]
     return type(like)([as_result(_squeezed(best, dims, like[0]), like[0], input, saves_result=True) for best in found])
 
 

@@ -1,4 +1,4 @@
-"""Ops that work along some dims and treat the others as a batch: scans, sorts, searches and Fourier transforms."""
+"""Ops that work along some dims and treat the others as a batch: scans, sorts and Fourier transforms."""
 
 from __future__ import annotations
 
@@ -42,14 +42,6 @@ def topk(input: Operand, k: int, dim: int = -1, largest: bool = True, sorted: bo
     return sort(input, dim)
 
 
-@rule("diff")
-def diff(input: Operand, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Rule:
-    """`a k, a _, a _ -> a _`; whole k"""
-    found = along(input, [dim], empty_ok=True)
-    found.inputs = {operand: found.inputs[input] for operand in (input, prepend, append) if operand is not None}
-    return found
-
-
 @rule("cumulative_trapezoid")
 def cumulative_trapezoid(y: Operand, input: Operand | None = None, *, dx: Any = 1, dim: int = -1) -> Rule | None:
     """`a k, a k -> a _`; whole k"""
@@ -71,18 +63,10 @@ def trapezoid(y: Operand, input: Operand | None = None, *, dx: Any = 1, dim: int
     return found
 
 
-@rule("bucketize isin")
-def look_up(input: Any, *args: Any, **kwargs: Any) -> Rule | None:
+@rule("isin")
+def isin(elements: Operand, *args: Any, **kwargs: Any) -> Rule:
     """`..., _ -> ...`"""
-    return Rule({input: numbered(input)}, [numbered(input)], empty_ok=True) if isinstance(input, Operand) else None
-
-
-@rule("searchsorted")
-def searchsorted(sorted_sequence: Operand, input: Operand, *, sorter: Operand | None = None, **options: Any) -> Rule:
-    """`a k, a n -> a n`, or `k, ... -> ...`; whole k"""
-    rows = [*numbered(sorted_sequence)[:-1], None]
-    tables = {table: rows for table in (sorted_sequence, sorter) if table is not None}
-    return Rule({**tables, input: numbered(input)}, [numbered(input)], checked=[sorter] if sorter else [])
+    return Rule({elements: numbered(elements)}, [numbered(elements)], empty_ok=True)
 
 
 @rule("fft_fft fft_ifft fft_rfft fft_irfft fft_hfft fft_ihfft")

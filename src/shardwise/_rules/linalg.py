@@ -8,8 +8,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from shardwise._rules.notation import Notation
 from shardwise._rules.rule import Blocks, Operand, Rule, broadcast
 from shardwise._rules.table import rule
@@ -62,7 +60,6 @@ _APPLIED = {
 _SOLVE_VECTORS = Notation("... _ _, ... _ -> ... _")
 _HOUSEHOLDER = Notation("... _ _, ... _ -> ... _ _")
 _UNPACK = Notation("... _ _, ... _ -> [... _ _]")
-_DISTANCES = Notation("... p d, ... r d -> ... p r")
 _POWERS = Notation("... n -> ... n _", whole="n")
 
 
@@ -147,19 +144,6 @@ def ormqr(input: Operand, input2: Operand, input3: Operand, left: bool = True, t
     """`... _ _, ... _, ... _ n -> ... _ n`"""
     fits = input.shape[:-2] == input2.shape[:-1] == input3.shape[:-2]
     return _APPLIED[left].fit(input, input2, input3) if fits else None
-
-
-@rule("cdist")
-def cdist(input: Operand, other: Operand, p: float = 2, compute_mode: int | None = None) -> Rule:
-    """`... p d, ... r d -> ... p r`; whole d"""
-    if not compute_mode:
-        # By default torch picks one of two formulas by the number of rows, and they round differently.
-        compute_mode = 1 if max(input.shape[-2], other.shape[-2]) > 25 else 2
-
-    def local(blocks: Blocks) -> Callable[..., torch.Tensor]:
-        return lambda x1, x2, *_, **__: blocks.func(x1, x2, p, compute_mode)
-
-    return _DISTANCES.fit(input, other, local=local)
 
 
 @rule("linalg_cross")

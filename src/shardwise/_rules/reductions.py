@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from shardwise._rules.rule import Blocks, Decline, Dim, Each, Operand, Rule, broadcast, numbered
+from shardwise._rules.rule import Blocks, Decline, Dim, Each, Operand, Rule, numbered
 from shardwise._rules.table import rule
 
 
@@ -138,22 +138,3 @@ def matrix_norm(input: Operand, ord: Any = None, dim: Any = (-2, -1), keepdim: b
     found = reducing(input, dim, keepdim, empty_ok=False)
     found.checked = [input] if ord in (2, -2, "nuc") else []  # these take an SVD
     return found
-
-
-def _between(first: Operand, second: Operand, dim: int, keepdim: bool) -> Rule:
-    inputs, dims = broadcast(first.shape, second.shape)
-    reduced = dims[dim]
-    result = [None if label == reduced else label for label in dims if keepdim or label != reduced]
-    return Rule(dict(zip((first, second), inputs)), [result], empty_ok=True, orderly=True)
-
-
-@rule("cosine_similarity")
-def cosine_similarity(input: Operand, other: Operand, dim: int = 1, eps: float = 0) -> Rule:
-    """`a k, a k -> a`; whole k"""
-    return _between(input, other, dim, False)
-
-
-@rule("pairwise_distance")
-def pairwise_distance(input: Operand, other: Operand, p: float = 2, eps: float = 0, keepdim: bool = False) -> Rule:
-    """`a k, a k -> a`; whole k"""
-    return _between(input, other, -1, keepdim)
