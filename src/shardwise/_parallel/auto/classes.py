@@ -45,7 +45,8 @@ class Classes:
 
     def _is_product(self, signature: Signature) -> bool:
         ties: Ties = self.ties_of(signature)
-        return bool(ties.summed or (signature.work and ties.sizes))
+        is_lookup = sum(form.dtype.is_floating_point for form in signature.inputs) == 1 < len(signature.inputs)
+        return bool(ties.summed or (ties.sizes and (signature.work or is_lookup)))
 
     def find(self) -> Iterator[FactorClass]:
         """Each weight's dims as they are, and then the factors that reshapes and splits show them to have."""

@@ -20,7 +20,7 @@ from shardwise._parallel.auto.valueless import aimed_at_meta
 from shardwise._rules import table
 from shardwise._rules.arguments import leaves, replace_leaves
 from shardwise._rules.infer import factors_of
-from shardwise._rules.rule import Decline, Lowering, Misfit, Operand, Rule, labels_of
+from shardwise._rules.rule import Decline, Dims, Each, Lowering, Misfit, Operand, Rule, labels_of
 from shardwise._tensor.call import Op
 
 
@@ -99,10 +99,14 @@ class Signature:
             sizes, _ = factors_of(rule, operands)
         except Decline:
             return 0
-        kept = {label for out in rule.outputs for dim in getattr(out, "dims", out) for label in labels_of(dim)}
+        kept = {label for output in rule.outputs for dim in dims_of(output) for label in labels_of(dim)}
         counts = collections.Counter(label for dims in rule.inputs.values() for dim in dims for label in labels_of(dim))
         shared = [label for label, count in counts.items() if count > 1 and label not in kept]
         return 2 * self.outputs[0].numel * math.prod(sizes[label] for label in shared) if shared else 0
+
+
+def dims_of(output: Dims | Each) -> Dims:
+    return output.dims if isinstance(output, Each) else output
 
 
 class Node(NamedTuple):

@@ -24,6 +24,7 @@ from shardwise._rules.infer import infer
 from shardwise._rules.rule import Decline, Lowering, Operand, Rule
 from shardwise._tensor.dispatch import dispatch
 from shardwise._tensor.dist_tensor import DistTensor, block_of, wrap
+from shardwise._tensor.links import Pending
 from shardwise._tensor.results import terms_of
 from shardwise._tensor.spec import Spec
 
@@ -80,7 +81,7 @@ class Oracle:
         op = signature.op
         outcome = None
         if op.handler is not None or isinstance(found, Lowering) or (found is None and op.can_open):
-            outcome = self._try_out(signature, [layout.reduced() for layout in layouts])
+            outcome = self._try_out(signature, layouts)
         if outcome is None and isinstance(found, Rule):
             outcome = self._by_rule(signature, found, operands)
         if outcome is None:
@@ -115,7 +116,7 @@ class Oracle:
         share = largest_share(list(inference.cuts.values()))
         return Outcome(needed, inference.gradients, outputs, share, inner, not rule.is_view, rule.is_view)
 
-    def _try_out(self, signature: Signature, layouts: list[Layout]) -> Outcome | None:
+    def _try_out(self, signature: Signature, layouts: Sequence[Layout]) -> Outcome | None:
         inputs = list(map(self._stand_in, signature.inputs, layouts, signature.needs_gradient))
         try:
             # Exact draws of some fused kernels need whole tensors. That is the mode's price, not the plan's.
@@ -128,11 +129,14 @@ class Oracle:
                 torch.autograd.backward(blocks, list(map(torch.empty_like, blocks)))
         except Exception:  # it reached the fallback, needs values or has no meta kernel
             return None
+        if any(layout.partial for layout in layouts) and trial.transfers:
+            # The caller resolves pending sums, as it knows which other tensors share them.
+            return self._try_out(signature, [layout.reduced() for layout in layouts])
         if [layout.shape for layout in outputs] != [form.shape for form in signature.outputs]:
             return None
         is_summed = any(layout.partial for layout in outputs) or is_only_reduced(trial.transfers)
         share = min(largest_share(layout.cuts) for layout in [*outputs, *(layouts if is_summed else ())])
-        return Outcome(layouts, layouts, outputs, share, trial.transfers)
+        return Outcome(layouts, [layout.reduced() for layout in layouts], outputs, share, trial.transfers)
 
     def _stand_in(self, form: Form, layout: Layout, needs_gradient: bool) -> Tensor:
         if not form.shape and not form.dtype.is_floating_point:
@@ -142,7 +146,7 @@ class Oracle:
             leaf = Form(shape, dense_strides(shape, order), form.dtype).on_meta()
             # Not a leaf, so that it can be written.
             block = leaf.requires_grad_(needs_gradient).clone()
-        return wrap(block, Spec.dense(layout, form.dtype, order))
+        return wrap(block, Spec.dense(layout, form.dtype, order), Pending(block, layout) if layout.partial else None)
 
 
 def is_only_reduced(found: Sequence[Transfer]) -> bool:

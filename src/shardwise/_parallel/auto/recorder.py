@@ -19,6 +19,7 @@ from shardwise._parallel.auto.valueless import Valueless, positions_read
 from shardwise._parallel.plan import named_tensors
 from shardwise._rules.arguments import leaves, map_leaves
 from shardwise._tensor.call import Call, Op
+from shardwise._tensor.dist_tensor import DistTensor
 from shardwise._tensor.meshes import is_strided
 
 _T = TypeVar("_T")
@@ -30,7 +31,7 @@ def record(model: nn.Module, forward: Callable[[Any], object], snapshot: Snapsho
     for name, module in model.named_modules():
         if next(module.parameters(recurse=False), None) is not None:
             snapshot.enter_context(module.register_forward_hook(functools.partial(recorder.note_output, name)))
-    with torch.no_grad(), _UsersOps(recorder), recorder:
+    with torch.no_grad(), _UnannouncedOps(recorder), recorder:
         result = forward(model)
     recorder.note_result(result)
     return recorder.graph
@@ -39,7 +40,7 @@ def record(model: nn.Module, forward: Callable[[Any], object], snapshot: Snapsho
 class _Recorder(TorchFunctionMode):
     def __init__(self, model: nn.Module, snapshot: Snapshot) -> None:
         self.graph, self.snapshot, self.valueless = Graph(), snapshot, Valueless()
-        self.is_paused = False
+        self._is_inside = False  # an op that is noted as a whole
         self._ops: dict[Any, Op] = {}
         self._signatures: dict[tuple[Op, str], Signature] = {}
         self._opened: Any = None
@@ -70,8 +71,17 @@ class _Recorder(TorchFunctionMode):
         if call.op.can_open and not call.op.has_entry and self._opened is not func and self._has_weights(call):
             return self._open(call)
         self.snapshot.before(call)
-        result = self.valueless.run(call)
-        self.note(call, result)
+        return self.as_one_op(call, functools.partial(self.valueless.run, call))
+
+    def as_one_op(self, call: Call, run: Callable[[], _T]) -> _T:
+        if self._is_inside:
+            return run()
+        self._is_inside = True
+        try:
+            result = run()
+            self._note(call, result)
+        finally:
+            self._is_inside = False
         return result
 
     def call_of(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
@@ -95,22 +105,25 @@ class _Recorder(TorchFunctionMode):
         tensors = call.tensors if positions is None else [call.tensors[position] for position in positions]
         return any(i is not None and not self.graph.values[i].is_constant for i in map(self._index_of, tensors))
 
-    def note(self, call: Call, result: Any) -> None:
+    def _note(self, call: Call, result: Any) -> None:
+        if call.op.title == "data":
+            call = self.call_of(Tensor.detach, call.args, {})
+        elif isinstance(vars(DistTensor).get(call.op.title), property):
+            return  # a DistTensor answers these itself
         read = positions_read(call)
-        if self.is_paused or not self._has_weights(call, range(1) if read.start else read):
+        if not self._has_weights(call, range(1) if read.start else read):
             return
         written = call.written_positions()
         if result is None:
             result = [call.tensors[position] for position in written]
         made = leaves(Tensor, result)
-        changes_nothing = not written and len(made) == 1 and made[0] is call.tensors[0]
-        if not made or changes_nothing or not all(map(is_strided, call.tensors + made)):
+        if not made or not all(map(is_strided, call.tensors + made)):
             return
 
         inputs = tuple(map(self._input, call.tensors))
         sources = [self.graph.values[inputs[position]] for position in read]
         # A plan is priced for training, whichever weights are frozen today.
-        has_gradient = call.op.title not in ("detach", "data") and not all(value.is_constant for value in sources)
+        has_gradient = call.op.title != "detach" and not all(value.is_constant for value in sources)
         shaped = [value for value in sources if value.form.shape]
         weights = frozenset[int]().union(*(v.weights for v in shaped)) if all(v.weights for v in shaped) else None
         if weights:
@@ -119,7 +132,9 @@ class _Recorder(TorchFunctionMode):
         for tensor in made:
             value = Value(Form.of(tensor), has_gradient and tensor.is_floating_point(), weights=weights or frozenset())
             outputs.append(self.graph.add_value(value))
-            if id(tensor) not in self._state:
+            # An op that hands back its input, as `to` may, still resolves a pending sum; but no new value begins.
+            is_old = any(tensor is given for position, given in enumerate(call.tensors) if position not in written)
+            if id(tensor) not in self._state and (written or not is_old):
                 self._activations[tensor] = outputs[-1]
         self.graph.add_node(Node(self._signature(call, inputs, result, written), inputs, tuple(outputs)))
 
@@ -150,18 +165,14 @@ class _Recorder(TorchFunctionMode):
             self.graph.module_outputs.setdefault(name, []).append(index)
 
 
-class _UsersOps(observer.Observer):
-    """A function with a user's rule is one op, whatever it calls."""
+class _UnannouncedOps(observer.Observer):
+    """Calls that torch does not show to a mode: functions with a user's rule, and methods of a sharded batch."""
 
     def __init__(self, recorder: _Recorder) -> None:
         self.recorder = recorder
 
+    def op(self, call: observer.OpCall, run: Callable[[], _T]) -> _T:
+        return self.recorder.as_one_op(self.recorder.call_of(call.func, call.args, call.kwargs), run)
+
     def plain_op(self, call: observer.OpCall, run: Callable[[], _T]) -> _T:
-        recorder = self.recorder
-        was_paused, recorder.is_paused = recorder.is_paused, True
-        try:
-            result = run()
-        finally:
-            recorder.is_paused = was_paused
-        recorder.note(recorder.call_of(call.func, call.args, call.kwargs), result)
-        return result
+        return self.op(call, run)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import random
 import sys
@@ -30,7 +29,7 @@ class Snapshot(contextlib.ExitStack):
         for module in model.modules():
             attributes = vars(module)
             for container in [attributes, *(a for a in attributes.values() if isinstance(a, dict | list | set))]:
-                self.callback(_refill, container, copy.copy(container))
+                self.callback(_refill, container, (dict if isinstance(container, dict) else list)(container))
             found = [*module.parameters(recurse=False), *module.buffers(recurse=False), *attributes.values()]
             held.update({id(tensor): tensor for tensor in found if type(tensor) in (Tensor, nn.Parameter)})
         for tensor in held.values():
@@ -60,7 +59,7 @@ class Snapshot(contextlib.ExitStack):
         ]
         if numpy_random := sys.modules.get("numpy.random"):
             kept.append((numpy_random.get_state, numpy_random.set_state))
-        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        if torch.cuda.is_initialized():
             kept.append((torch.cuda.get_rng_state_all, torch.cuda.set_rng_state_all))
         for read, write in kept:
             self.callback(functools.partial(write, read()))

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from shardwise._layout.cut import WHOLE, even_cut, join
 from shardwise._layout.layout import Layout
-from shardwise._parallel.auto.graph import Signature
+from shardwise._parallel.auto.graph import Signature, dims_of
 from shardwise._parallel.auto.outcomes import AXIS, Oracle, is_only_reduced, terms
 from shardwise._rules import table
 from shardwise._rules.infer import factors_of
-from shardwise._rules.rule import Decline, Dims, Each, Operand, Rule, Window, labels_of
+from shardwise._rules.rule import Decline, Dims, Operand, Rule, Window, labels_of
 
 
 class Place(NamedTuple):
@@ -64,7 +64,7 @@ def _read_rule(ties: Ties, signature: Signature, rule: Rule, operands: list[Oper
     except (Decline, ValueError):
         return
     tensors: list[Dims] = [rule.inputs.get(operand, ()) for operand in operands]
-    tensors += [dims.dims if isinstance(dims, Each) else dims for dims in outputs]
+    tensors += map(dims_of, outputs)
     ties.summed = {*free.intersection(rule.summed)}
     for slot, dims in enumerate(tensors):
         for index, dim in enumerate(dims):
