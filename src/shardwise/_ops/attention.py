@@ -46,7 +46,9 @@ def _rule_of_attention(
     enable_gqa: bool = False,
     noise: Operand | None = None,
 ) -> Rule:
-    return attention_rule(query, key, value, [attn_mask, noise], is_causal, enable_gqa)
+    found = attention_rule(query, key, value, [attn_mask, noise], is_causal, enable_gqa)
+    found.order = found.order if noise is None else None  # only fused kernels follow the query's order in memory
+    return found
 
 
 @kernel(lambda draw, *args, **kwargs: _in_streams(_rule_of_attention(*args, **kwargs)))
@@ -56,7 +58,7 @@ def _attend_in_streams(draw: Draw, *args: Any, block: object = None, **kwargs: A
 
 
 @kernel(lambda *args, **kwargs: None)
-def _on_whole_tensors(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _with_exact_draws(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return op(*args, **kwargs)
 
 
@@ -118,11 +120,11 @@ def attention_with_dropout(
     """with dropout, each rank applies its block of the noise; exact draws of a fused CUDA kernel need whole tensors"""
     args, options = (query, key, value, attn_mask, dropout_p, is_causal), {"scale": scale, "enable_gqa": enable_gqa}
     draw = Draw(query.device)
-    if draw.is_fast:
+    if draw.is_fast or query.is_meta:
         return _attend_in_streams(draw, *args, **options)
     layout = _layout_of_weights(args, options) if query.is_cpu and _is_accepted(args, options) else None
     if layout is None:
-        result: Tensor = _on_whole_tensors(_ATTEND, *args, **options)
+        result: Tensor = _with_exact_draws(_ATTEND, *args, **options)
         return result
     spec = Spec.dense(layout, torch.promote_types(query.dtype, torch.float32))
     noise = drawn(spec, query.device, lambda like: torch.dropout_(like.fill_(1), dropout_p, True), draw=draw)
@@ -142,11 +144,9 @@ def _is_accepted(args: Sequence[Any], options: dict[str, Any]) -> bool:
 
 def _layout_of_weights(args: Sequence[Any], options: dict[str, Any]) -> Layout | None:
     """The attention weights are cut as the output will be. None if the values alone have a batch dim."""
-    grid = min((t._spec.layout.grid for t in leaves(DistTensor, args)), key=lambda grid: len(grid.ranks))
+    grid = leaves(DistTensor, args)[0]._spec.layout.grid
     query, key, value, mask = (t if t is None else spec_of(t, grid).operand() for t in args[:4])
     operands = leaves(Operand, (query, key, value, mask))
-    if any(operand.layout.grid is not grid for operand in operands):
-        return None
     found = _rule_of_attention(query, key, value, mask, *args[4:], **options)
     inference = infer(found, operands)
     (out,) = found.outputs
@@ -170,7 +170,7 @@ def _layer_by_layer(op: Callable[..., Any]) -> Callable[..., Any]:
         """with dropout, one layer at a time; exact draws of cuDNN need whole tensors"""
         _, bidirectional, batch_first = flags
         if input.is_cuda and not Draw(input.device).is_fast:
-            return _on_whole_tensors(op, input, hx, params, biases, count, p, *flags)
+            return _with_exact_draws(op, input, hx, params, biases, count, p, *flags)
         steps, each, finals = input.transpose(0, 1) if batch_first else input, len(params) // count, []
         for layer in range(count):
             rows = slice(layer * (1 + bidirectional), (layer + 1) * (1 + bidirectional))

@@ -11,8 +11,17 @@ from torch import Tensor
 from shardwise._ops.blockwise import indices_in
 from shardwise._rules.rule import Blocks, Dims, Label, Operand, Rule
 from shardwise._rules.table import rule
+from shardwise._tensor import outside
 
 _ALIGNMENT = 16  # bytes, of which the kernel needs every stride to be a multiple
+
+
+def _without_values(input: Tensor, mat2: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Tensor:
+    """The same shape and history. Without values, torch's own takes only bfloat16."""
+    return (input @ mat2.sum(0)).to(out_dtype or input.dtype)
+
+
+outside.substitutes["_grouped_mm"] = _without_values
 
 
 @rule("_grouped_mm")

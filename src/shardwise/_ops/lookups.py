@@ -235,7 +235,7 @@ def _index_rule(x: Operand, indices: Sequence[Operand | None]) -> Rule:
         def read(block: Tensor, indices: Indices) -> Tensor:
             positions, is_mine = _positions(blocks, indices, cut)
             found: Tensor = blocks.func(block, positions)
-            return found.masked_fill(~is_mine[(..., *[None] * trailing)], 0)
+            return found.masked_fill(~is_mine.to(found.device)[(..., *[None] * trailing)], 0)
 
         return read if cut else blocks.func
 
@@ -335,7 +335,7 @@ def write_at(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = Fal
     (first, mask), *others = [(dim, index) for dim, index in enumerate(indices) if index is not None]
     is_one_mask = not others and mask.dtype == torch.bool and mask.shape == x.shape[first : first + mask.ndim]
     if is_one_mask and not accumulate and not values.ndim and values.dtype == x.dtype:
-        return x.masked_fill_(mask[(..., *[None] * (x.ndim - first - mask.ndim))], values)
+        return x.masked_fill_(mask.to(x.device)[(..., *[None] * (x.ndim - first - mask.ndim))], values)
     args = (x, _without_masks(x, indices), values, accumulate)
     # Torch does not look for subclasses in a list that holds None.
     put = torch.ops.aten.index_put_.default

@@ -58,7 +58,7 @@ class Draw:
     """One random op. In fast mode it advances the generator by one step, the same on every rank."""
 
     def __init__(self, device: torch.device, generator: torch.Generator | None = None) -> None:
-        self.is_fast = False
+        self.is_fast, self.seed = False, 0
         self.generator = generator or _default_generator(device)
         self.state = self.generator.get_state()
         if device.type == "meta":

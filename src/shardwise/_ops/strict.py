@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from shardwise._comm import callers, observer
@@ -15,13 +16,18 @@ class _Running(threading.local):
     op: str | None = None
 
 
-class strict(observer.Observer):
-    """In a `with` block, an op that would gather an operand raises RuntimeError instead, on every rank.
+@contextlib.contextmanager
+def strict() -> Iterator[None]:
+    """In a `with` block or a decorated function, an op that would gather an operand raises RuntimeError on every rank.
 
     `reshard`, `full` and the like are allowed, as are all-reduces, reduce-scatters and all-to-alls.
     It does not communicate.
     """
+    with _Strict():
+        yield
 
+
+class _Strict(observer.Observer):
     def __init__(self) -> None:
         self._running = _Running()
 

@@ -1,4 +1,4 @@
-"""Losses that add up a term for each element or each sample, and distances."""
+"""Losses that add up a term for each element or each sample, and one-hot targets."""
 
 from __future__ import annotations
 
@@ -98,39 +98,6 @@ _POSITIONS_OF_REDUCTION: list[tuple[str, int, Callable[..., Rule | None]]] = [
 ]
 for _names, _at, _declare in _POSITIONS_OF_REDUCTION:
     rule(_names)(functools.update_wrapper(functools.partial(_declare, _at), _declare))
-
-
-@rule("pairwise_distance")
-def pairwise_distance(input: Operand, other: Operand, p: float = 2, eps: float = 1e-6, keepdim: bool = False) -> Rule:
-    """`... _, ... _ -> ...`"""
-    return _between(input, other, -1, keepdim)
-
-
-@rule("cosine_similarity")
-def cosine_similarity(input: Operand, other: Operand, dim: int = 1, eps: float = 1e-8) -> Rule:
-    """`a _ c, a _ c -> a c`"""
-    return _between(input, other, dim, False)
-
-
-def _between(first: Operand, second: Operand, dim: int, keepdim: bool) -> Rule:
-    inputs, dims = broadcast(first.shape, second.shape)
-    gone = dims[dim]
-    out = [None if label == gone else label for label in dims if keepdim or label != gone]
-    return Rule(dict(zip((first, second), inputs, strict=True)), [out], orderly=True)
-
-
-@rule("cdist")
-def all_distances(input: Operand, other: Operand, p: float = 2, compute_mode: int | None = None) -> Rule:
-    """`... a _, ... b _ -> ... a b`"""
-    (first, second), batch = broadcast(input.shape[:-2], other.shape[:-2])
-    # Above 25 rows torch turns to a product, which rounds much more. The global sizes decide.
-    mode = compute_mode or (1 if max(input.shape[-2], other.shape[-2]) > 25 else 2)
-
-    def local(blocks: Blocks) -> Callable[..., Tensor]:
-        return with_argument(blocks.func, 3, "compute_mode", mode)
-
-    inputs: dict[Operand, Dims] = {input: [*first, "a", None], other: [*second, "b", None]}
-    return Rule(inputs, [[*batch, "a", "b"]], local=local, orderly=True)
 
 
 @rule("one_hot")
