@@ -66,10 +66,30 @@ def same_storage(first: Tensor, second: Tensor) -> bool:
     return bool(_C._is_alias_of(first, second))
 
 
+def owns_memory(tensor: Tensor) -> bool:
+    """Whether no other tensor or array shares its storage. The storage's Python object counts as one use."""
+    storage = tensor.untyped_storage()
+    return bool(storage.resizable() and _C._storage_Use_Count(storage._cdata) == 2)
+
+
+def can_swap(tensor: Tensor) -> bool:
+    """`swap_tensors` refuses a tensor that a view, an autograd graph or a weak reference holds."""
+    try:
+        torch.utils.swap_tensors(tensor, tensor)
+    except RuntimeError:
+        return False
+    return True
+
+
 def replace_metadata(wrapper: Tensor, like: Tensor) -> None:
     """Give a wrapper subclass the shape, strides, dtype and device of another one."""
     with without_subclass_dispatch(), _C._DisableTorchDispatch():
-        TensorBase.data.__set__(wrapper, like)
+        if TensorBase.is_meta.__get__(wrapper) == TensorBase.is_meta.__get__(like):
+            TensorBase.data.__set__(wrapper, like)
+        else:  # as in `to_empty`, where `.data` refuses
+            shape, strides, offset = like.shape, like.stride(), like.storage_offset()
+            spare = make_wrapper(type(like), shape, strides, offset, dtype=like.dtype, device=like.device)
+            _C._swap_tensor_impl(wrapper, spare)
 
 
 def allow_foreach(kind: type[Tensor]) -> None:
@@ -154,6 +174,12 @@ def native_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 def intercept_functions(apply: Callable[..., Any]) -> None:
     """Send every `Function.apply` to `apply(cls, ...)`. It calls up to this base, even if it was bound earlier."""
     _autograd.function._SingleLevelFunction.apply = classmethod(apply)
+
+
+def intercept_scripts(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Wrap the calls from Python into TorchScript."""
+    for kind in (_C.ScriptFunction, _C.ScriptMethod):
+        kind.__call__ = wrap(kind.__call__)
 
 
 def node_class_of(function: type[torch.autograd.Function]) -> Any:
@@ -254,19 +280,6 @@ def unflatten(leaves: Sequence[Any], structure: Any) -> Any:
 
 def forward_hooks_of(module: torch.nn.Module) -> list[Any]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-
-
-@contextlib.contextmanager
-def weights_swappable(model: torch.nn.Module) -> Iterator[None]:
-    """Recurrent layers keep weak references to their weights, and `swap_tensors` refuses a tensor that has one."""
-    layers: list[Any] = [module for module in model.modules() if isinstance(module, torch.nn.RNNBase)]
-    for layer in layers:
-        layer._flat_weight_refs = []
-    try:
-        yield
-    finally:
-        for layer in layers:
-            layer._flat_weight_refs = [None if w is None else weakref.ref(w) for w in layer._flat_weights]
 
 
 # ---- modules
