@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import types
 import weakref
 import weakref
@@ -24,6 +25,7 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 _C: Any = torch._C
 _autograd: Any = torch.autograd
+_PACKAGE = os.path.dirname(__file__)
 
 TensorBase: Any = _C.TensorBase
 FunctionBase: Any = _C._FunctionBase
@@ -173,6 +175,7 @@ def native_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 def intercept_functions(apply: Callable[..., Any]) -> None:
     """Send every `Function.apply` to `apply(cls, ...)`. It calls up to this base, even if it was bound earlier."""
+    run_eagerly(apply)
     _autograd.function._SingleLevelFunction.apply = classmethod(apply)
 
 
@@ -180,6 +183,23 @@ def intercept_scripts(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) 
     """Wrap the calls from Python into TorchScript."""
     for kind in (_C.ScriptFunction, _C.ScriptMethod):
         kind.__call__ = wrap(kind.__call__)
+
+
+def run_eagerly(*members: Any) -> None:
+    """Make torch.compile break its graph at these functions, properties and classes, and trace nothing they call.
+
+    `torch.compiler.disable` would import the compiler, which takes seconds, and add a wrapper to every op.
+    """
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for member in members:
+        if isinstance(member, type):
+            run_eagerly(*(inner for inner in vars(member).values() if not isinstance(inner, type)))
+        elif isinstance(member, property | classmethod):
+            run_eagerly(*(getattr(member, part, None) for part in ("fget", "fset", "__func__")))
+        elif isinstance(member, types.FunctionType) and member.__code__.co_filename.startswith(_PACKAGE):
+            frames.set_code_exec_strategy(member.__code__, skip)
+            vars(member)["_torchdynamo_disable"] = True
 
 
 def node_class_of(function: type[torch.autograd.Function]) -> Any:
@@ -193,6 +213,7 @@ def has_setup_context(function: type[torch.autograd.Function]) -> bool:
 def intercept_engine(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """Wrap the one call through which `backward` and `grad` enter the autograd engine."""
     _autograd._engine_run_backward = wrap(_autograd._engine_run_backward)
+    run_eagerly(_autograd._engine_run_backward)
 
 
 @contextlib.contextmanager

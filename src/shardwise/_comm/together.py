@@ -28,7 +28,7 @@ def together(step: Callable[[], _T], gather: Gather = gather_from_all) -> list[_
         result = step()
     except Exception as raised:
         error = raised
-    outcomes = gather((result, None if error is None else _portable(error)))
+    outcomes = gather((result, None if error is None else portable(error)))
     for rank, (_, failure) in enumerate(outcomes):
         if failure is not None:
             first = error if error is not None and rank == world.rank() else failure
@@ -38,7 +38,7 @@ def together(step: Callable[[], _T], gather: Gather = gather_from_all) -> list[_
     return [result for result, _ in outcomes]
 
 
-def _portable(error: Exception) -> Exception:
+def portable(error: Exception) -> Exception:
     try:
         copied: Exception = pickle.loads(pickle.dumps(error))
     except Exception:

@@ -13,7 +13,7 @@ from torch import Tensor
 from shardwise import _internals
 from shardwise._rules.arguments import leaves, map_leaves
 from shardwise._rules.table import handler
-from shardwise._tensor import bypasses, convert, outside
+from shardwise._tensor import bypasses, convert, outside, staging
 from shardwise._tensor.dist_tensor import DistTensor
 from shardwise._tensor.gradients import gradient_block, wrap_gradient
 
@@ -47,6 +47,8 @@ def _on_blocks(run_engine: Callable[..., Any]) -> Callable[..., Any]:
         if any(type(tensor) is DistTensor for group in (roots, seeds, inputs) for tensor in group):
             seeds = _local_seeds(roots, seeds, bool(create_graph))
             roots, inputs = tuple(map(_current_block, roots)), tuple(map(_current_block, inputs))
+        if staging.current is not None:
+            staging.current.allow_backward()
         outside.update_versions()
         return run_engine(roots, seeds, retain_graph, create_graph, inputs, *args, **kwargs)
 

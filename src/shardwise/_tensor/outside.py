@@ -27,6 +27,8 @@ from shardwise._tensor.call import Call
 _T = TypeVar("_T")
 _followed: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[Tensor, Tensor]] = weakref.WeakKeyDictionary()
 _serials: collections.Counter[tuple[int, ...]] = collections.Counter()
+# By op: what ranks outside run in its place, where torch's kernel for tensors without values refuses valid calls.
+substitutes: dict[object, Callable[..., Any]] = {}
 
 
 def has_outsiders(grid: Grid) -> bool:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm import collectives, observer
+from shardwise._comm import collectives, observer, world
+from shardwise._internals import version_of
 from shardwise._reshard.run import my_coordinate, my_peers
 from shardwise._rules.infer import Inference
 from shardwise._rules.rule import Blocks, Operand, Rule
@@ -37,8 +38,10 @@ class RulePlan:
         self.grid = grid = specs[0].layout.grid
         self.results = Results(call.op, rule, inference, specs)
         self.kernel: Callable[..., Any] = call.op.func
+        if grid.coordinate(world.rank()) is None:
+            self.kernel = outside.substitutes.get(call.op.spelling.key, self.kernel)
         if rule.local is not None and (inference.cuts or rule.metas):
-            self.kernel = rule.local(Blocks(call.op.func, inference.cuts, inference.sizes, my_coordinate(grid)))
+            self.kernel = rule.local(Blocks(self.kernel, inference.cuts, inference.sizes, my_coordinate(grid)))
 
         has_empty = any(layout.thinnest == 0 for layout in inference.inputs)
         self.moves: dict[int, Move] = {}
@@ -56,7 +59,9 @@ class RulePlan:
         voting_axes = sorted({axis for layout in checked for axis in layout.cut_axes})
         self.voters = my_peers(grid, voting_axes) if voting_axes else None
         self.reports = outside.has_outsiders(grid) and call.op.has_user_rule
-        self.is_direct = not (self.moves or self.voters or self.reports)
+        # Only a schema says what an op writes, so any other code of a user's has to be watched.
+        self.watches_writes = call.op.has_user_rule and not isinstance(call.op.spelling.key, str)
+        self.is_direct = not (self.moves or self.voters or self.reports or self.watches_writes)
         self.is_simple_write = written == [0] and call.op.is_torchs and call.op.spelling.is_in_place
         self.has_succeeded = False
 
@@ -91,6 +96,7 @@ class RulePlan:
             for gather in self.gathers:
                 observer.announce(gather)
         blocks, mirrors = self._prepare(call.tensors)
+        versions = list(map(version_of, blocks)) if self.watches_writes else None
         args, kwargs = call.with_tensors(blocks)
         run = functools.partial(self.kernel, *args, **kwargs)
         if self.reports:
@@ -104,7 +110,7 @@ class RulePlan:
             if not self.has_succeeded and call.op.is_torchs:
                 _raise_with_global_shapes(call, error)
             raise
-        for position in self.written:
+        for position in self.written if versions is None else self._found_written(call, blocks, versions):
             tensor = call.tensors[position]
             if position in mirrors:
                 mirrors[position].write_back()
@@ -122,14 +128,26 @@ class RulePlan:
                 link.check_writable(blocks[position])
         for position, move in self.moves.items():
             source, block = tensors[position], blocks[position]
-            if position in self.written:
-                blocks[position] = move(block, fresh=True)
+            is_written = position in self.written
+            is_private = is_written or self.rule.is_view or (self.watches_writes and not move.forward.is_empty)
+            blocks[position] = move(block, fresh=True) if is_private else memo.moved(source, block, move)
+            if is_private and not self.rule.is_view:
                 base = source if isinstance(source, DistTensor) else wrap(source, self.specs[position])
                 mirrors[position] = Mirror(base, blocks[position], move.target)
+            if is_written:
                 mirrors[position].check_writable(block)
-            else:
-                blocks[position] = move(block, fresh=True) if self.rule.is_view else memo.moved(source, block, move)
         return blocks, mirrors
+
+    def _found_written(self, call: Call, blocks: list[Tensor], versions: list[int]) -> list[int]:
+        written = [position for position, block in enumerate(blocks) if version_of(block) != versions[position]]
+        inference = self.results.inference
+        for position in written:
+            if inference.inputs[position].cut_axes != inference.axes:
+                raise RuntimeError(
+                    f"{call.op.title} wrote to its tensor argument {position}, which its rule '{self.rule}' leaves "
+                    "replicated while the work is divided; declare the factors that this argument lacks whole"
+                )
+        return written
 
     def _run_and_vote(self, run: Callable[[], Any], sample: Tensor) -> Any:
         # A CUDA kernel's failure ends its process, and so the job; waiting to see would stall the stream.

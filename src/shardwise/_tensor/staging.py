@@ -46,6 +46,10 @@ class Staging(abc.ABC):
         """What a user's `reshard` means here."""
 
     @abc.abstractmethod
+    def allow_backward(self) -> None:
+        """Raise if the graph is not whole on every rank, so that a backward pass would stop short."""
+
+    @abc.abstractmethod
     def allow_transfer(self, block: Tensor) -> None:
         """Raise unless all ranks can take part in a blocking move between meshes."""
 
