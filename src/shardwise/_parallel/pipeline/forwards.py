@@ -43,10 +43,9 @@ class StagedForward:
                 f"module {self.name!r} is pipelined over other ranks than the model that calls it; "
                 "give both the same mesh and mesh dim"
             )
-        if isinstance(scope, Step):
-            scope.models[id(self.model)] = self.model
-            if scope.is_in_backward and self.stage not in (None, self.stages.mine):
-                raise scope.unshared(f"runs {self.name!r} of stage {self.stage}")
+        scope.models[id(self.model)] = self.model
+        if isinstance(scope, Step) and scope.is_in_backward and self.stage not in (None, self.stages.mine):
+            raise scope.unshared(f"runs {self.name!r} of stage {self.stage}")
         if self.stage is None:
             return self.__wrapped__(*args, **kwargs)
         return self._call_on_stage(scope, self.stage, args, kwargs)
@@ -111,9 +110,9 @@ class StagedForward:
         step.is_private, step.lessons.module_name = True, self.name
         try:
             result = self.__wrapped__(*args, **kwargs)
+            found = watch.recipe(result)
         finally:
             step.is_private = False
-        found = watch.recipe(result)
         if found != recipe:
             raise step.unshared("returns other shapes" if isinstance(found, Recipe) else found)
         return result

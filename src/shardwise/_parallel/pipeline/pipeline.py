@@ -13,7 +13,6 @@ from shardwise import _internals
 from shardwise._comm import collectives, pairs, world
 from shardwise._comm.mesh import ProcessMesh, grid_of, mesh_of
 from shardwise._comm.together import together
-from shardwise._parallel import parallelize
 from shardwise._parallel.pipeline import placing, schedules
 from shardwise._parallel.pipeline.forwards import StagedForward, is_staged
 from shardwise._parallel.pipeline.split import Split, balanced, split_model
@@ -56,7 +55,7 @@ class Pipeline:
         self._stages = stages = _checked_stages(model, mesh, dim_name)
         self.model, self.schedule, self.stage = model, schedule, stages.mine
         self.meshes = tuple(map(mesh_of, stages.grids))
-        with _internals.weights_swappable(model):
+        with _internals.without_weak_references(model):
             self._check_ranks_agree(together(functools.partial(self._prepare, split_at, skip_modules)))
             split = split_model(model, self.split_at)
             pairs.open_lanes(stages.partners)
@@ -104,8 +103,7 @@ class Pipeline:
             layout = None
             if id(tensor) in split.tensors:
                 layout = placing.layout_on(tensor, name, stages, split.tensors[id(tensor)])
-                if not isinstance(tensor, DistTensor):
-                    parallelize._check_convertible(tensor, name)
+                placing.check_placeable(tensor, name)
             lines.append(
                 (name, tensor.shape, tensor.dtype, tensor.is_meta, layout, tensor.is_leaf and tensor.grad is None)
             )

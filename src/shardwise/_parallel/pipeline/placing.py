@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import torch
-from torch import Tensor
+import gc
 
+import torch
+from torch import Tensor, nn
+
+from shardwise import _internals
 from shardwise._comm import collectives, world
 from shardwise._layout.grid import Grid
 from shardwise._layout.layout import Layout
 from shardwise._layout.strides import dense_strides, order_of
-from shardwise._parallel.pipeline.scope import RESIDENT
 from shardwise._parallel.pipeline.stages import Stages
 from shardwise._reshard.run import in_order, my_coordinate
 from shardwise._tensor import memory, meshes
@@ -36,6 +38,23 @@ def layout_on(tensor: Tensor, name: str, stages: Stages, stage: int) -> Layout:
     return found
 
 
+def check_placeable(tensor: Tensor, name: str) -> None:
+    block = block_of(tensor)
+    if type(block) not in (Tensor, nn.Parameter) or block.layout is not torch.strided or not block.is_leaf:
+        raise ValueError(f"{name} ({type(tensor).__name__}) is not an ordinary dense leaf, so it cannot go to a stage")
+    if _internals.gradient_hooks(block):
+        raise ValueError(
+            f"{name} has gradient hooks; register them, and call shard_optimizer, after making the Pipeline"
+        )
+    if block is tensor and not _internals.can_swap(tensor):
+        gc.collect()  # whether garbage has been collected yet differs between ranks
+        if not _internals.can_swap(tensor):
+            raise ValueError(
+                f"{name} cannot go to its stage in place, because a view, an autograd graph or a weak reference holds "
+                "it; delete earlier outputs and views"
+            )
+
+
 def place(tensor: Tensor, layout: Layout, whole: Grid) -> None:
     """The tensor stays the same object, with the first rank's values. Other stages free its memory."""
     gradient = tensor.grad if tensor.is_leaf else None
@@ -45,11 +64,10 @@ def place(tensor: Tensor, layout: Layout, whole: Grid) -> None:
         tensor._become(placed)
     else:
         vars(placed).update(memory.user_attributes(tensor))
-        if isinstance(tensor, torch.nn.Parameter):
+        if isinstance(tensor, nn.Parameter):
             vars(placed).update(_is_param=True)
         torch.utils.swap_tensors(tensor, placed)
     tensor.grad = placed_gradient
-    setattr(tensor, RESIDENT, True)
 
 
 def _from_first_rank(tensor: Tensor, layout: Layout, whole: Grid) -> DistTensor:

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardwise import _internals
 from shardwise._comm import callers, notices, world
@@ -24,12 +24,8 @@ from shardwise._layout.layout import Layout
 from shardwise._parallel.pipeline.stages import Stages
 from shardwise._tensor import convert, meshes, outside, staging
 from shardwise._tensor.call import Call
-from shardwise._tensor.dist_tensor import DistTensor, wrap
+from shardwise._tensor.dist_tensor import DistTensor, block_of
 from shardwise._tensor.links import settle, stamp_of
-from shardwise._tensor.spec import Spec
-
-# Set on a stage's parameters and buffers, which stay where they are.
-RESIDENT = "_shardwise_resident"
 
 
 class Copy(NamedTuple):
@@ -54,6 +50,7 @@ class Scope(staging.Staging):
 
     def __init__(self, stages: Stages) -> None:
         self.stages = stages
+        self.models: dict[int, nn.Module] = {}  # that have been called, by id
         self.made = []
         self.copies: dict[object, Copy] = {}
         self.crossings = 0  # of tensors between meshes, so far
@@ -94,7 +91,9 @@ class Scope(staging.Staging):
 
     def on_latest_stage(self, values: Sequence[Any]) -> list[Any]:
         stage = max(self.stages.holders_of(values), default=0)
-        return [value if self.stages.holder_of(value) in (None, stage) else self.moved(value, stage) for value in values]
+        return [
+            value if self.stages.holder_of(value) in (None, stage) else self.moved(value, stage) for value in values
+        ]
 
     def for_function(self, args: Sequence[Any]) -> Sequence[Any]:
         return self.on_latest_stage(args)
@@ -114,8 +113,8 @@ class Scope(staging.Staging):
         """A tensor that a later stage changes in place lies there from then on."""
         if tensor._local is copy._local:
             return
-        root = _internals.root_of(tensor._local)
-        if getattr(tensor, RESIDENT, False) or getattr(root, RESIDENT, False):
+        residents = (held for model in self.models.values() for held in (*model.parameters(), *model.buffers()))
+        if any(_internals.same_storage(block_of(held), tensor._local) for held in residents):
             raise RuntimeError(
                 f"{writer} changes a parameter or buffer of stage {self.stages.holder_of(tensor)} with values of stage "
                 f"{self.stages.holder_of(copy)}; choose split_at so that a module runs no later than its own stage"
@@ -131,6 +130,9 @@ class Scope(staging.Staging):
 
     def adopts(self, call: Call, written: list[Tensor], grid: Grid) -> bool:
         return False
+
+    def allow_backward(self) -> None:
+        pass
 
     def allow_transfer(self, block: Tensor) -> None:
         self.crossings += 1
@@ -190,25 +192,3 @@ class Scope(staging.Staging):
                 f"at {callers.user_line()} rank {world.rank()} needs values of stage {self.stages.indices[grid]}, "
                 "which did not run this line; inside a pipelined model and its loss_fn, read a value on all ranks"
             )
-
-
-def adopt(guest: Tensor, grid: Grid, writer: str) -> None:
-    """Turn a plain tensor, or one of the whole mesh, into a copy of itself on a stage."""
-    original = guest
-    if not isinstance(guest, DistTensor):
-        scope, staging.current = staging.current, None  # a tensor that the scope watches cannot be swapped
-        original = wrap(guest.detach(), Spec.like(guest, Layout(meshes.world_grid(), guest.shape)))
-        staging.current = scope
-        try:
-            if _internals.root_of(guest) is not guest:
-                raise RuntimeError
-            torch.utils.swap_tensors(guest, original)
-        except RuntimeError:
-            raise RuntimeError(
-                f"{writer} writes values of one pipeline stage, with their gradient, into a plain tensor that has "
-                "views or other uses; make it from a tensor of that stage, as in x.new_zeros(...)"
-            ) from None
-    assert isinstance(guest, DistTensor)
-    copy = meshes.joined(original, grid).clone()
-    assert isinstance(copy, DistTensor)
-    guest._become(copy)

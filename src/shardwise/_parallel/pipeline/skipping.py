@@ -8,6 +8,7 @@ The owner checks on each of them that this still holds.
 from __future__ import annotations
 
 import enum
+import gc
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise import _internals
-from shardwise._comm import world
+from shardwise._comm import observer, world
 from shardwise._parallel.pipeline import placeholders
 from shardwise._parallel.pipeline.scope import Scope
 from shardwise._tensor.dist_tensor import DistTensor, block_of, wrap
@@ -141,14 +142,23 @@ class Watch:
         if any(_has_foreign_hooks(inner) for inner in self.module.modules() if inner is not self.module):
             return "has hooks inside"
         found, structure = _internals.flatten(result)
-        grids, returned = self.scope.stages.indices, set(map(id, found))
-        for reference, grid in self.scope.made[self.first_made :]:
-            if grids.get(grid, self.stage) != self.stage:
-                return "works on another stage"
-            if (alive := reference()) is not None and id(alive) not in returned:
+        grids = self.scope.stages.indices
+        if any(grids.get(grid, self.stage) != self.stage for _, grid in self.scope.made[self.first_made :]):
+            return "works on another stage"
+        # For a call that others skip, this is an error, so neither garbage nor a tool that watches ops may cause it.
+        is_skipped = self.scope.is_private
+        if self._keeps_tensors(found) and not (is_skipped and observer.active):
+            gc.collect(2 if is_skipped else 1)
+            if self._keeps_tensors(found):
                 return "keeps a tensor that it does not return"
         leaves = [self._leaf(value, found) for value in found]
         return "returns something else" if any(leaf is _Opaque for leaf in leaves) else Recipe(structure, leaves)
+
+    def _keeps_tensors(self, results: list[Any]) -> bool:
+        """A gathered weight stays for a while, and is no result."""
+        returned = set(map(id, results))
+        alive = (reference() for reference, _ in self.scope.made[self.first_made :])
+        return any(not (t is None or id(t) in returned or isinstance(t, nn.Parameter)) for t in alive)
 
     def _leaf(self, value: Any, results: list[Any]) -> object:
         follows_data = self.scope.notices != self.notices

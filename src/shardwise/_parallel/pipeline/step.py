@@ -12,17 +12,17 @@ import torch
 from torch import Tensor, nn
 
 from shardwise import _internals
-from shardwise._comm import collectives, notices, world
+from shardwise._comm import collectives, notices, together, world
 from shardwise._comm.pairs import Label, Mailbox, PeerStopped
 from shardwise._layout.grid import Grid
 from shardwise._layout.layout import Layout
-from shardwise._parallel.pipeline import placeholders, schedules
+from shardwise._parallel.pipeline import adoption, placeholders, schedules
 from shardwise._parallel.pipeline.loans import Loans
-from shardwise._parallel.pipeline.scope import Copy, Scope, adopt
+from shardwise._parallel.pipeline.scope import Copy, Scope
 from shardwise._parallel.pipeline.skipping import Lessons
 from shardwise._parallel.pipeline.stages import Stages
 from shardwise._reshard.run import in_order, my_coordinate
-from shardwise._tensor import buckets, held_gradients, meshes
+from shardwise._tensor import buckets, held_gradients, meshes, outside
 from shardwise._tensor.call import Call
 from shardwise._tensor.dist_tensor import DistTensor, block_of, wrap
 from shardwise._tensor.links import settle, stamp_of
@@ -65,17 +65,19 @@ class _Outcome(NamedTuple):
     have_gradients: set[int]
     repaid: set[int]
     skippable: set[int]
+    adopted: set[int]
 
 
 class Step(Scope):
     def __init__(self, stages: Stages, model: nn.Module) -> None:
         super().__init__(stages)
         self.trains = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-        self.models = {id(model): model}  # the loss may call other pipelined models
+        self.models[id(model)] = model
         self.is_in_backward = False
         self.lessons = Lessons()
         self._mailbox = Mailbox(stages.partners)
         self._loans = Loans()
+        self._adoptions = adoption.Adoptions()
         self._current = _Microbatch(0)
         self._losses: dict[int, Tensor] = {}
         self._loss_dtype = torch.get_default_dtype()
@@ -187,7 +189,7 @@ class Step(Scope):
             if self.stages.holder_of(value) is None:
                 found[position] = meshes.joined(value, self.stages.grids[stage])
             elif stage < self.stages.mine and not value.is_leaf and value._link is None:
-                # A reentrant checkpoint may go on to this stage, whose backward must not run back into that one's graph.
+                # A reentrant checkpoint may go on to this stage, whose backward must stay out of that one's graph.
                 with self._graph_mode():
                     value._local = placeholders.graph_start(value._local.detach())
         return found
@@ -201,13 +203,25 @@ class Step(Scope):
         raise self.unshared("uses a tensor of another stage, or a plain one that requires grad,")
 
     def adopts(self, call: Call, written: list[Tensor], grid: Grid) -> bool:
-        """Writing to a plain tensor would send the values to all ranks, and a gradient from all of them."""
-        has_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors)
-        if grid not in self.stages.indices or not (has_gradient or self.is_in_backward):
+        if grid not in self.stages.indices or len(self.stages.grids) == 1:
+            return False
+        if not all(map(adoption.can_adopt, written)):
+            if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors):
+                raise RuntimeError(
+                    f"{call.op.title} writes values of one pipeline stage, with their gradient, into a plain tensor "
+                    "that is a view, has views or is a leaf; make it from a stage's tensor, as in x.new_zeros(...)"
+                )
             return False
         for guest in written:
-            adopt(guest, grid, call.op.title)
+            self._adoptions.adopt(guest, grid, self)
         return True
+
+    def allow_backward(self) -> None:
+        if not self.is_in_backward:
+            raise RuntimeError(
+                "inside Pipeline.step, loss_fn and the model cannot run a backward pass of their own, as step runs it "
+                "later, stage by stage; return the loss, or call the model outside step"
+            )
 
     def allow_transfer(self, block: Tensor) -> None:
         if self.is_private:
@@ -218,6 +232,9 @@ class Step(Scope):
                 "leave it where it is, as ops fetch their operands, or detach() it"
             )
         super().allow_transfer(block)
+        # Unlike the move itself, waiting for a notice ends when a stage fails.
+        for grid in self.stages.grids:
+            outside.tell_outsiders(grid, "a move", True)
 
     def unshared(self, what: str) -> RuntimeError:
         """For code that needs the other stages while they are not running it."""
@@ -272,7 +289,11 @@ class Step(Scope):
                 raise error
         self._mailbox.close()
         parameters = list({id(p): p for model in self.models.values() for p in model.parameters()}.values())
-        outcomes = collectives.gather_objects(self._outcome(error, count, parameters), stages.whole.ranks)
+        adopted = self._adoptions.survivors()
+        outcomes = collectives.gather_objects(self._outcome(error, count, parameters, set(adopted)), stages.whole.ranks)
+        has_succeeded = all(outcome.error is None for outcome in outcomes)
+        for index, tensor in adopted.items():
+            adoption.give_back(tensor, has_succeeded and all(index in outcome.adopted for outcome in outcomes))
         Scope.passes_begun = first_pass + max(outcome.microbatches for outcome in outcomes)
         _raise_any_failure(error, outcomes, stages.whole.ranks)
 
@@ -284,30 +305,15 @@ class Step(Scope):
         losses = {index: loss for outcome in outcomes for index, loss in outcome.losses.items()}
         return torch.tensor(sum(losses.values()) / count, dtype=self._loss_dtype, device=world.device())
 
-    def _outcome(self, error: Exception | None, count: int, parameters: list[nn.Parameter]) -> _Outcome:
+    def _outcome(
+        self, error: Exception | None, count: int, parameters: list[nn.Parameter], adopted: set[int]
+    ) -> _Outcome:
         if error is not None:
-            kind = type(error) if type(error) in _KEPT_ERRORS else RuntimeError
-            text = str(error) if kind is type(error) else f"{type(error).__name__}: {error}"
-            return _Outcome(kind(text), count, {}, set(), set(), set())
+            return _Outcome(together.portable(error), count, {}, set(), set(), set(), set())
         mine = [(i, p) for i, p in enumerate(parameters) if self.stages.holder_of(p) == self.stages.mine]
         have_gradients = {index for index, parameter in mine if placeholders.has_gradient(parameter)}
         losses = {index: loss.item() for index, loss in self._losses.items()}
-        return _Outcome(None, count, losses, have_gradients, self._loans.with_gradients(), self.lessons.good())
-
-
-_KEPT_ERRORS = {
-    PeerStopped,
-    AssertionError,
-    AttributeError,
-    IndexError,
-    KeyError,
-    NotImplementedError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-    ZeroDivisionError,
-    torch.OutOfMemoryError,
-}
+        return _Outcome(None, count, losses, have_gradients, self._loans.with_gradients(), self.lessons.good(), adopted)
 
 
 def _raise_any_failure(own: Exception | None, outcomes: list[_Outcome], ranks: Sequence[int]) -> None:
@@ -322,7 +328,8 @@ def _raise_any_failure(own: Exception | None, outcomes: list[_Outcome], ranks: S
     errors = [(rank, o.error) for rank, o in zip(ranks, outcomes, strict=True) if o.error is not None]
     for rank, error in errors:
         if not isinstance(error, PeerStopped):
-            raise type(error)(f"{error.args[0]} (on rank {rank} of the pipeline)")
+            error.add_note(f"This happened on rank {rank}.")
+            raise error
     if errors:
         raise RuntimeError(
             f"rank {errors[0][0]} waited for a tensor that no stage sent; "

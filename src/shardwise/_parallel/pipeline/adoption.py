@@ -1,0 +1,74 @@
+"""Plain tensors that a stage writes to, as in `torch.zeros(...).index_add_(...)` around experts.
+
+Sending each write to all ranks would make the stages wait for each other. So the tensor becomes one of that stage,
+and if it is still there at the end of the step it turns back, with its values.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise import _internals
+from shardwise._layout.grid import Grid
+from shardwise._layout.layout import Layout
+from shardwise._tensor import convert, meshes, staging
+from shardwise._tensor.dist_tensor import DistTensor, block_of, wrap
+from shardwise._tensor.spec import Spec
+
+_ORIGINAL = "_shardwise_original"
+
+
+def can_adopt(guest: Tensor) -> bool:
+    """Nothing else may see its memory, which stays out of date until the step ends."""
+    block = block_of(guest)
+    if isinstance(guest, torch.nn.Parameter) or (block.is_leaf and block.requires_grad):
+        return False
+    if isinstance(guest, DistTensor):
+        return guest._link is None and _internals.owns_memory(block)
+    return type(guest) is Tensor and _internals.owns_memory(guest) and _internals.can_swap(guest)
+
+
+class Adoptions:
+    def __init__(self) -> None:
+        self._adopted: list[weakref.ref[Any]] = []
+
+    def adopt(self, guest: Any, grid: Grid, scope: staging.Staging) -> None:
+        if isinstance(guest, DistTensor):
+            original = wrap(guest._local, guest._spec)
+        else:
+            staging.current = None  # a tensor that the scope watches cannot be swapped
+            original = wrap(guest.detach(), Spec.like(guest, Layout(meshes.world_grid(), guest.shape)))
+            staging.current = scope
+            torch.utils.swap_tensors(guest, original)
+        with torch.set_grad_enabled(torch.is_grad_enabled() or original.requires_grad):
+            copy: Any = meshes.joined(original, grid).clone()
+        guest._become(copy)
+        setattr(guest, _ORIGINAL, original)
+        scope.made.append((weakref.ref(guest), grid))
+        if not scope.is_private:
+            self._adopted.append(weakref.ref(guest))
+
+    def survivors(self) -> dict[int, DistTensor]:
+        """Call it once. Garbage may be among them, so only those that all ranks list count."""
+        found = {index: reference() for index, reference in enumerate(self._adopted)}
+        self._adopted.clear()
+        return {index: tensor for index, tensor in found.items() if tensor is not None}
+
+
+def give_back(tensor: DistTensor, with_values: bool) -> None:
+    """With values all ranks communicate. Without, the tensor is as before the step."""
+    original = vars(tensor).pop(_ORIGINAL)
+    with torch.no_grad():
+        if isinstance(original, DistTensor):
+            if with_values:
+                original.copy_(convert.resharded(tensor, original._spec.layout))
+            tensor._become(original)
+            return
+        if with_values:
+            original.copy_(convert.as_plain(tensor))
+    if _internals.can_swap(tensor):
+        torch.utils.swap_tensors(tensor, original)
