@@ -45,6 +45,14 @@ def test_every_layout_loads_into_every_other(mesh, folder):
 
 
 @on_mesh((2,))
+def test_a_rank_may_write_several_files(mesh, folder, monkeypatch):
+    monkeypatch.setattr("shardwise._checkpoint.save._FILE_BYTES", 100)
+    sw.save({"model": model_on(mesh)}, folder)
+    assert len(index.read(folder).files) > 4
+    assert_equal(sw.load({"model": model_on(None, seed=1)}, folder)["model"], model_on(None))
+
+
+@on_mesh((2,))
 def test_dtypes_scalars_and_empty_tensors(mesh, folder):
     dtypes = [torch.bool, torch.uint8, torch.int16, torch.bfloat16, torch.float64, torch.complex64, torch.complex128]
     want = {str(dtype): torch.randn(5, 3).mul(3).to(dtype) for dtype in dtypes}
@@ -96,7 +104,7 @@ def test_blocks_are_written_once_and_read_by_their_holders_alone(mesh, folder, m
     with Largest() as largest:
         sw.save({**tensors, "tied": tensors["plain 0"]}, folder)
         sw.load({name: tensor for name, tensor in tensors.items() if "cut" in name}, folder)
-    assert largest.nbytes < 8192
+    assert largest.nbytes < 1024
     assert len(touched) == 4
     sizes = [file.stat().st_size for file in folder.glob("*/*.safetensors")]
     assert [size // 4096 for size in sizes] == [2 * 256 * 256 * 4 // 4096] * 4

@@ -81,7 +81,7 @@ def sync(path: pathlib.Path) -> None:
         os.close(descriptor)
 
 
-def write_blocks(file: pathlib.Path, blocks: Mapping[str, Tensor]) -> dict[str, str]:
+def write_blocks(file: pathlib.Path, blocks: Mapping[str, Tensor]) -> list[str]:
     """Write a durable file, and return each block's checksum."""
     staged, storages = {}, set()
     for key, block in blocks.items():
@@ -100,7 +100,7 @@ def write_blocks(file: pathlib.Path, blocks: Mapping[str, Tensor]) -> dict[str, 
     with contextlib.suppress(OSError):
         file.chmod(file.parent.stat().st_mode & 0o666)
     sync(file)
-    return {key: xxhash.xxh3_64_hexdigest(bytes_of(block)) for key, block in staged.items()}
+    return [xxhash.xxh3_64_hexdigest(bytes_of(block)) for block in staged.values()]
 
 
 def open_file(file: pathlib.Path) -> Any:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import operator
 import pathlib
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -41,7 +43,7 @@ def load(state: _State, path: PathLike, *, strict: bool = True, generators: bool
     job = _Load(state, strict)
     reports = together(lambda: job.prepare(path))
     check_same("load", [digest for digest, _ in reports], job.lines)
-    together(lambda: job.verify(set().union(*(keys for _, keys in reports))))
+    together(lambda: job.verify([partly_read for _, partly_read in reports]))
     job.apply(generators)
     return state
 
@@ -70,8 +72,8 @@ class _Load:
     def __init__(self, state: Mapping[Any, Any], strict: bool) -> None:
         self._state, self._strict, self._reader = state, strict, files.Reader()
 
-    def prepare(self, path: PathLike) -> tuple[str, set[str]]:
-        """Returns what the ranks must agree on, and the tensors of which this one reads a stored block in part."""
+    def prepare(self, path: PathLike) -> tuple[str, int]:
+        """Returns what the ranks must agree on, and a bit for each fill in which this one reads a block in part."""
         background.finish_earlier()
         folder = check_arguments("load", self._state, path)
         self._source = _open(folder, self._state)
@@ -80,16 +82,17 @@ class _Load:
             self._plan.match_state(self._state, self._source.state)
         except ValueError as error:
             raise ValueError(f"cannot load {folder}: {error}") from None
-        self._fills = [*self._plan.new, *self._plan.in_place]
-        self.lines = [f"the checkpoint {self._source.identity}", *sorted(fill.path for fill in self._fills)]
-        partly = {fill.stored.key for fill in self._fills if not all(whole for _, _, whole in _overlaps(fill))}
-        return digest_of(self.lines), partly
+        self._fills = sorted([*self._plan.new, *self._plan.in_place], key=lambda fill: fill.path)
+        self.lines = [f"the checkpoint {self._source.identity}", *(fill.path for fill in self._fills)]
+        are_whole = [all(is_whole for _, _, is_whole in _overlaps(fill)) for fill in self._fills]
+        return digest_of(self.lines), sum(1 << number for number, is_whole in enumerate(are_whole) if not is_whole)
 
-    def verify(self, partly_read: set[str]) -> None:
+    def verify(self, partly_read: Sequence[int]) -> None:
         """A checksum covers a whole block. Those that ranks read in part are dealt out, so that each is read once."""
         dealt: dict[str, StoredTensor] = {}
-        for fill in self._fills:
-            if fill.stored.key in partly_read:
+        anywhere = functools.reduce(operator.or_, partly_read)
+        for number, fill in enumerate(self._fills):
+            if anywhere >> number & 1:
                 dealt[fill.stored.key] = fill.stored
             else:
                 for block, parts, _ in _overlaps(fill):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import os
@@ -136,7 +137,7 @@ def _assign(tensors: Mapping[str, Tensor]) -> dict[str, _Assigned]:
 class _Written(NamedTuple):
     name: str
     size: int
-    checksums: dict[str, str]
+    checksums: list[int]  # of its blocks, in the order of their tensors
 
 
 class _Save:
@@ -195,22 +196,24 @@ class _Save:
         for number, group in enumerate(files.in_groups(self._blocks, _FILE_BYTES)):
             file = data / f"{self._rank}-{number}.safetensors"
             checksums = files.write_blocks(file, group)
-            written.append(_Written(file.name, file.stat().st_size, checksums))
+            written.append(_Written(file.name, file.stat().st_size, [int(value, 16) for value in checksums]))
         files.sync(data)
         return written
 
     def _commit(self, written: Sequence[Sequence[_Written]]) -> None:
         if self._replacement is None:
             return
-        sizes, stored = {}, {}
-        for rank, (name, size, checksums) in ((r, file) for r, own in enumerate(written) for file in own):
-            file = self._replacement.data / name
-            if not file.is_file():
-                raise OSError(f"rank 0 cannot see {file}, which rank {rank} wrote; use a folder that all hosts share")
-            sizes[file] = size
-            stored.update({(rank, key): StoredBlock(file, checksum) for key, checksum in checksums.items()})
+        sizes: dict[pathlib.Path, int] = {}
+        stored: list[collections.deque[StoredBlock]] = [collections.deque() for _ in written]
+        for rank, own in enumerate(written):
+            for name, size, checksums in own:
+                file = self._replacement.data / name
+                if not file.is_file():
+                    raise OSError(f"rank 0 cannot see {file}, which rank {rank} wrote; use a folder that hosts share")
+                sizes[file] = size
+                stored[rank].extend(StoredBlock(file, f"{checksum:016x}") for checksum in checksums)
         tensors = {
-            key: StoredTensor(key, dtype, shape, parts, [stored[rank, key] for rank in writers])
+            key: StoredTensor(key, dtype, shape, parts, [stored[rank].popleft() for rank in writers])
             for key, (dtype, shape, parts, writers) in self._assigned.items()
         }
         states = tree.Encoder({}).encode(self._generators, "generators")

@@ -172,6 +172,8 @@ def _decode(node: Any, tensors: Mapping[str, StoredTensor]) -> Any:
     if not isinstance(node, dict):
         return node
     ((tag, written),) = node.items()
+    if isinstance(written, dict) and tag != "object":
+        raise ValueError(f"{tag} cannot hold {written}")  # a set of a range, say, could be of any size
     content = _decode(written, tensors)
     if tag in _MAPPINGS:
         return _MAPPINGS[tag](dict(content))
@@ -188,7 +190,7 @@ def _decode(node: Any, tensors: Mapping[str, StoredTensor]) -> Any:
             return Saved(tag, content)
         case "deque":
             return collections.deque(*content)
-        case "number":
+        case "number" if numpy.dtype(content[0]).kind in "biufc":
             return numpy.dtype(content[0]).type(content[1])
     return _SCALARS[tag][2](content)
 
