@@ -134,6 +134,27 @@ def test_a_function_sees_global_tensors_twice_over(mesh):
 
 
 @everywhere
+def test_a_write_that_no_schema_declares_is_not_lost(mesh):
+    def scan_into(total, x):
+        total.add_(x.cumsum(-1))
+
+    op = sw.register_rule(scan_into, "... d, ... d ->", whole="d")
+
+    def program(put):
+        x = put(torch.randn(5, 4), "x", requires_grad=True)
+        totals = [put(torch.ones(5, 4), "y", "x"), put(torch.ones(5, 4), "x"), torch.ones(5, 4)]
+        for total in totals:
+            op(total, x)
+        sum(total.square().sum() for total in totals).backward()
+        return [totals, x.grad]
+
+    same_as_one_device(mesh, program)
+    column_sums = sw.register_rule(lambda total, x: [total.add_(x.sum(0)), x * 2][1], "d, n d -> n d")
+    with pytest.raises(RuntimeError, match="wrote to its tensor argument 0"):
+        column_sums(torch.zeros(4), putter(mesh)(torch.ones(5, 4), "x"))
+
+
+@everywhere
 def test_a_summed_factor(mesh):
     def weighted(x, weights):
         return (x * weights).sum(-1), (x * weights).sum()

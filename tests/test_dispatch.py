@@ -33,7 +33,7 @@ def test_views_that_moved_stay_one_with_their_base(mesh):
         x = leaf * 2
         row, flat, diagonal = x[3], x.view(2, 10), x.diagonal()
         row[1:].mul_(3)
-        flat[0].add_(flat[1].sin())
+        flat[0].add_(flat[1] * 3)
         x.mul_(2)
         diagonal.data.add_(1)
         (row.sum() * diagonal.sum() + flat.sum()).backward()

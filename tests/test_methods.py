@@ -100,7 +100,7 @@ def test_modules_convert_copy_save_and_load(mesh):
         assert net[1].weight is weight and twin[0].weight is twin[1].weight and isinstance(twin[0].weight, nn.Parameter)
         torch.save(net.state_dict(), file)
         net.load_state_dict(plain_state)
-        outs = [net(x), twin(x), weight.grad]
+        outs = [net(x), twin(x), weight.grad.dtype, weight.grad.float()]
         saved = torch.load(io.BytesIO(file.getvalue()))
         assert type(saved["0.weight"]) is torch.Tensor
         ordinary = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).double()
@@ -198,6 +198,7 @@ def test_a_bypass_is_right_or_says_why_not(mesh):
     scripted = torch.jit.CompilationUnit("def f(x):\n  return (x * 2).t().add_(1).sum(1)\n").f
     assert_same([scripted(x), torch.as_tensor(x, dtype=torch.float64)], [scripted(data), data.double()])
     assert_same(torch.sparse.mm(data.t().to_sparse(), x), data.t() @ data)
+    assert_same(torch.autograd.grad(scripted(tracked).sum(), tracked), [torch.full((4, 3), 2.0)])
     assert_same(x.to_sparse().to_dense(), data)
 
     def with_tangent():
@@ -209,7 +210,6 @@ def test_a_bypass_is_right_or_says_why_not(mesh):
             return forward_ad.make_dual(x, data)
 
     for action, words in [
-        (lambda: scripted(tracked), "below autograd"),
         (lambda: torch.as_tensor(tracked, dtype=torch.float64), "below autograd"),
         (x.data_ptr, "x.local"),
         (x.untyped_storage, "x.local"),

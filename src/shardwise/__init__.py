@@ -1,6 +1,6 @@
 """shardwise: run an eager PyTorch program on many devices, with the results of one."""
 
-from shardwise import _ops  # noqa: F401 (registers its entries)
+from shardwise import _internals, _ops  # noqa: F401 (_ops registers its entries)
 from shardwise._checkpoint.load import load
 from shardwise._checkpoint.materialize import materialize
 from shardwise._checkpoint.save import save
@@ -64,3 +64,5 @@ __all__ = [
     "world_size",
     "zeros",
 ]
+
+_internals.run_eagerly(*(globals()[name] for name in __all__))

@@ -7,7 +7,6 @@ import functools
 import os
 import types
 import weakref
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any

@@ -16,7 +16,7 @@ from shardwise._rules import table
 from shardwise._rules.arguments import leaves
 from shardwise._rules.names import spelling_of
 from shardwise._rules.notation import Notation
-from shardwise._rules.rule import Misfit, Operand, Rule
+from shardwise._rules.rule import Misfit, Operand, Rule, labels_of
 from shardwise._tensor.dispatch import dispatch
 from shardwise._tensor.dist_tensor import DistTensor
 
@@ -77,7 +77,11 @@ def _parameter_order(func: Any) -> Sequence[str]:
 def _declare(notation: Notation, order: Sequence[str], /, *args: Any, **kwargs: Any) -> Rule:
     named = [kwargs.get(name) for name in order[len(args) :]] + [v for name, v in kwargs.items() if name not in order]
     candidates = [value for value in [*args, *named] if value is None or _holds_tensors(value)]
-    return notation.bind(_match(notation, candidates))
+    rule = notation.bind(_match(notation, candidates))
+    factors = {label for dims in rule.inputs.values() for dim in dims for label in labels_of(dim)}
+    if rule.outputs == [[]] and not rule.summed and factors - set(rule.whole):
+        rule.outputs = []  # nothing after the arrow: an op that only writes, since a scalar would need a sum
+    return rule
 
 
 def _holds_tensors(value: Any) -> bool:

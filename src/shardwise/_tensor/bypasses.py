@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from shardwise import _internals
 from shardwise._rules.arguments import leaves
+from shardwise._tensor.dist_tensor import DistTensor
 
 
 def refuse_transformed(plain: Tensor) -> None:
@@ -27,13 +29,29 @@ def unsupported(what: str) -> RuntimeError:
     )
 
 
+def _through_the_fallback(call_script: Callable[..., Any]) -> Callable[..., Any]:
+    """TorchScript never asks its arguments, and drops the text of an error raised below it. So it gets whole ones."""
+    run_script = functools.partial(call_script)  # with no Python body to open up
+    run_script.__name__ = "TorchScript"  # type: ignore[attr-defined]
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if leaves(DistTensor, (args, kwargs)):
+            return dispatch.dispatch(run_script, args, kwargs)
+        return call_script(*args, **kwargs)
+
+    return call
+
+
+_internals.intercept_scripts(_through_the_fallback)
+
+
 def run_below_autograd(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """TorchScript, C++ callers and `torch.as_tensor` arrive here. Values can be served, but the graph is lost."""
+    """C++ callers and `torch.as_tensor` arrive here. Values can be served, but the graph is lost."""
     tensors = leaves(Tensor, (args, kwargs))
     keeps_history = func.overloadpacket is not torch.ops.aten.detach
     if keeps_history and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         raise RuntimeError(
-            f"{func} reached a DistTensor below autograd, as from TorchScript, C++ or torch.as_tensor, and would lose "
+            f"{func} reached a DistTensor below autograd, as from C++ or torch.as_tensor, and would lose "
             "its gradient; call the op from Python (x.to(dtype) for a cast), use shardwise.register_rule, or detach()"
         )
     with _internals.above_autograd(), torch.no_grad():

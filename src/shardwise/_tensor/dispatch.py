@@ -38,6 +38,9 @@ def dispatch(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
     return run_op(op, args, kwargs)
 
 
+_internals.run_eagerly(dispatch)
+
+
 def run_op(op: Op, args: Sequence[Any], kwargs: dict[str, Any] | None, skip_handler: bool = False) -> Any:
     if op.handler is not None and not skip_handler:
         return op.handler(op.func, args, kwargs or {})
