@@ -177,6 +177,13 @@ def test_bad_calls_whose_blocks_would_fit(mesh):
 
 
 @on_mesh((2,))
+def test_a_rank_with_an_empty_block_raises_too(mesh):
+    check_error(mesh, lambda x: x.softmax(1), torch.ones(1, 2, dtype=torch.int64))
+    check_error(mesh, lambda x: x.amax(1), torch.ones(1, 2, dtype=torch.complex64))
+    check_error(mesh, torch.bmm, torch.ones(1, 2, 2), torch.ones(1, 2, 2).double())
+
+
+@on_mesh((2,))
 def test_blocks_that_look_like_vectors_are_solved_as_matrices(mesh):
     check(mesh, torch.linalg.solve, floats(4, 2, 2), floats(2, 2), local=[0, None], rtol=1e-3, atol=1e-3)
 

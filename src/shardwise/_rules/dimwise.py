@@ -21,7 +21,7 @@ def along(x: Operand, dims: Iterable[int], **options: Any) -> Rule:
 @rule("cumsum cumprod cummax cummin logcumsumexp")
 def scan(input: Operand, dim: int, *, dtype: Any = None) -> Rule:
     """`a k -> a k`; whole k"""
-    return along(input, [dim], empty_ok=True, orderly=True)
+    return along(input, [dim], empty_ok=not input.dtype.is_complex, orderly=True)
 
 
 @rule("sort argsort")

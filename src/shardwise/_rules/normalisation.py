@@ -15,7 +15,7 @@ from shardwise._rules.table import rule
 @rule("softmax log_softmax special_softmax special_log_softmax _softmax _log_softmax _safe_softmax")
 def softmax(input: Operand, dim: int, *args: Any, **kwargs: Any) -> Rule:
     """`... k -> ... k`; whole k"""
-    return along(input, [dim], empty_ok=True, orderly=True)
+    return along(input, [dim], empty_ok=input.dtype.is_floating_point, orderly=True)
 
 
 def normalised_dims(input: Operand, normalized_shape: Sequence[int]) -> range:

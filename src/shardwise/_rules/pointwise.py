@@ -16,10 +16,10 @@ from shardwise._rules.table import Entry, families, rule
 # Aliases, casts and composites, which torch does not tag.
 UNTAGGED = """
     absolute arccos arccosh arcsin arcsinh arctan arctan2 arctanh clip fix negative multiply divide subtract
-    true_divide floor_divide rsub rdiv rtruediv greater greater_equal less less_equal not_equal isclose isreal
+    true_divide floor_divide rsub rdiv greater greater_equal less less_equal not_equal isclose isreal
     isposinf isneginf isfinite isinf square float_power heaviside complex polar copysign conj_physical
     resolve_conj resolve_neg masked_fill fill zero copy clone lerp gelu silu mish relu relu6 selu celu elu hardtanh
-    hardsigmoid hardswish hardshrink softshrink leaky_relu log_sigmoid softplus threshold _threshold nan_to_num
+    hardsigmoid hardswish hardshrink softshrink leaky_relu log_sigmoid softplus threshold nan_to_num
     to _to_copy cpu cuda pin_memory bfloat16 half float double cfloat cdouble chalf bool byte char short int long
     zeros_like ones_like full_like empty_like bitwise_and bitwise_or bitwise_xor bitwise_not bitwise_left_shift
     bitwise_right_shift pow div remainder eq ne lt le gt ge special_expit special_logit special_erf special_erfc

@@ -88,13 +88,13 @@ def histc(input: Operand, bins: int = 100, min: float = 0, max: float = 0) -> Ru
 @rule("amax amin aminmax max min argmax argmin prod nanmean logsumexp special_logsumexp median nanmedian")
 def plain_reduction(input: Operand, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Rule:
     """`a k -> a`; whole k"""
-    return reducing(input, dim, keepdim)
+    return reducing(input, dim, keepdim, empty_ok=not input.dtype.is_complex)  # an empty block hides that error
 
 
 @rule("mode")
 def mode(input: Operand, dim: int = -1, keepdim: bool = False) -> Rule:
     """`a k -> a`; whole k"""
-    return reducing(input, dim, keepdim)
+    return plain_reduction(input, dim, keepdim)
 
 
 @rule("kthvalue")
