@@ -19,7 +19,8 @@ INTRODUCTION = """\
 
 Every torch function takes DistTensors. Those below keep them on shards where their rule allows. Any other function
 that is written in Python runs its body, so that its parts use their rules. The rest, and calls that do not fit a rule,
-gather their operands and run whole: the result is right, and a large gather warns once.
+gather their operands and run whole: the result is right, and a large gather warns once. Queries of metadata,
+such as `size`, `stride` or `is_complex`, are not listed and never communicate.
 
 `with shardwise.strict():` turns every implicit gather into a RuntimeError that names the op, your line and the layouts.
 `reshard` and `full` are allowed there, as are all-reduces, reduce-scatters and all-to-alls.
@@ -53,7 +54,7 @@ def page() -> str:
     by_family = collections.defaultdict(list)
     for name, entries in table.entries.items():
         own = sorted((entry for entry in entries if entry.kind != "user"), key=lambda entry: entry.kind != "handler")
-        if isinstance(name, str) and own:
+        if isinstance(name, str) and own and not own[0].function.__module__.endswith(".queries"):
             family = min(entry.function.__module__.rpartition(".")[2] for entry in own)
             by_family[family.replace("_", " ").capitalize()].append((name, own))
     sections = [f"## {family}\n\n{rows(ops)}" for family, ops in sorted(by_family.items())]

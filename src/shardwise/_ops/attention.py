@@ -13,16 +13,16 @@ from torch import Tensor
 from shardwise._layout.layout import Layout
 from shardwise._ops.blockwise import kernel, number_on_all_ranks
 from shardwise._ops.streams import Draw, drawn
-from shardwise._rules.arguments import leaves
+from shardwise._rules.arguments import leaves, map_leaves
 from shardwise._rules.attention import attention_rule
 from shardwise._rules.infer import infer
-from shardwise._rules.rule import Blocks, Operand, Rule, labels_of
+from shardwise._rules.rule import Blocks, Operand, Rule
 from shardwise._rules.table import lowering
 from shardwise._tensor.dist_tensor import DistTensor
 from shardwise._tensor.planning import spec_of
 from shardwise._tensor.spec import Spec
 
-_ATTEND = F.scaled_dot_product_attention
+_ATTEND: Callable[..., Tensor] = F.scaled_dot_product_attention
 
 
 def _in_streams(found: Rule) -> Rule:
@@ -143,17 +143,15 @@ def _is_accepted(args: Sequence[Any], options: dict[str, Any]) -> bool:
 
 
 def _layout_of_weights(args: Sequence[Any], options: dict[str, Any]) -> Layout | None:
-    """The attention weights are cut as the output will be. None if the values alone have a batch dim."""
+    """The attention weights are cut as the output will be. None for the rare ways to broadcast a query."""
     grid = leaves(DistTensor, args)[0]._spec.layout.grid
-    query, key, value, mask = (t if t is None else spec_of(t, grid).operand() for t in args[:4])
-    operands = leaves(Operand, (query, key, value, mask))
-    found = _rule_of_attention(query, key, value, mask, *args[4:], **options)
-    inference = infer(found, operands)
-    (out,) = found.outputs
-    shape = [math.prod(inference.sizes[label] for label in labels_of(dim)) for dim in out[:-1]]
-    if torch.broadcast_shapes(query.shape[:-3], key.shape[:-3]) != tuple(shape[:-2]) or query.ndim < value.ndim:
+    described = map_leaves(Tensor, lambda tensor: spec_of(tensor, grid).operand(), args)
+    query, key, value = described[:3]
+    batch = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3])
+    if batch != torch.broadcast_shapes(batch, value.shape[:-3]) or max(key.ndim, value.ndim) > query.ndim:
         return None
-    return Layout(grid, (*shape, key.shape[-2]), inference.outputs[0].cuts)
+    inference = infer(_rule_of_attention(*described, **options), leaves(Operand, described))
+    return Layout(grid, (*batch, *query.shape[-3:-1], key.shape[-2]), inference.outputs[0].cuts)
 
 
 def _drops_between_layers(

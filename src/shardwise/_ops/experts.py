@@ -49,7 +49,7 @@ def grouped_product(
             is_others = (rows >= ends[-1]).unsqueeze(1)  # the kernel leaves these rows unwritten, in backward too
             turned = input[(rows + skipped) % len(rows)].masked_fill(is_others, 0)
             found = blocks.func(turned, mat2, ends, None, out_dtype).masked_fill(is_others, 0)
-            return found[(rows - skipped) % len(rows)]
+            return found.index_select(0, (rows - skipped) % len(rows))
 
         return run
 

@@ -88,6 +88,7 @@ def leaky_at_random(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     def run(
         input: Tensor, lower: Any = 1 / 8, upper: Any = 1 / 3, training: bool = False, generator: Any = None
     ) -> Any:
+        result: Tensor | None
         if not training and lower <= upper:
             result = torch.nn.functional.leaky_relu(input, (lower + upper) / 2)
         else:
