@@ -154,7 +154,7 @@ class Scope(staging.Staging):
 
     def read(self, tensor: DistTensor, what: str) -> Tensor | None:
         holder = self.stages.holder_of(tensor)
-        if holder is None or self.is_private:
+        if holder is None or self.is_private or len(self.stages.grids) == 1:
             return None
         if self._number is None:
             raise RuntimeError(

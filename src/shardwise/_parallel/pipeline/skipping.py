@@ -177,6 +177,10 @@ class Watch:
         # After routing, a size may be a count that only happens to repeat. The shape of the first input is no accident.
         if follows_data and value.ndim and not (inputs and inputs[0].shape == value.shape):
             return _Opaque
+        # Every rank can read a mask or lengths that lie on no stage, so nothing shows whether they set the sizes.
+        has_indices = any(not t.is_floating_point() and self.scope.stages.holder_of(t) is None for t in inputs)
+        if has_indices and value.ndim and value.shape[:-1] not in (inputs[0].shape, inputs[0].shape[:-1]):
+            return _Opaque
         if value._link is not None and not isinstance(value._link, Pending):
             return _Opaque
         first = next(position for position, other in enumerate(results) if other is value)

@@ -272,7 +272,8 @@ class Step(Scope):
             self.is_private = self.is_in_backward = False
         for crossing in microbatch.received:
             gradient, crossing.gradient = crossing.gradient, None
-            self._mailbox.send(crossing.peer, crossing.label, gradient if gradient is None else gradient.contiguous())
+            sent = None if gradient is None else in_order(gradient, None, copy=True)  # it may alias a `.grad`
+            self._mailbox.send(crossing.peer, crossing.label, sent)
         if is_last and not held_gradients.is_quiet():
             buckets.send_held_gradients()  # if the last micro-batch reached no parameter here
         self._current = _Microbatch(0)
