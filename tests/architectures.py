@@ -79,6 +79,12 @@ ARCHITECTURES = {
         text,
         "routed and shared experts",
     ),
+    "gpt_oss": (
+        "GptOssForCausalLM",
+        {**DECODER, "head_dim": 16, "num_local_experts": 4},
+        text,
+        "interleaved gates, attention sinks",
+    ),
     "deepseek_v3": (
         "DeepseekV3ForCausalLM",
         {

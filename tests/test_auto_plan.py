@@ -1,6 +1,8 @@
 import copy
 import json
+import pathlib
 import random
+import re
 
 import pytest
 import torch
@@ -114,6 +116,11 @@ def test_grouped_queries_with_dropout_and_no_mask():
     assert sw.auto_plan(model, TWO, "tp", loss_on(batch)) == megatron(group=32, head=16)
 
 
+def test_an_interleaved_gate_is_cut_in_pairs():
+    model = nn.Sequential(nn.Linear(16, 128), Calls(lambda x: x[:, ::2].sigmoid() * x[:, 1::2]), nn.Linear(64, 16))
+    assert sw.auto_plan(model, TWO, "tp", on_rows) == {"0": {"column": "tp", "unit": 2}, "2": {"row": "tp"}}
+
+
 def test_layers_that_differ_are_not_folded_together():
     model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(4)))
     column, row = PAIR.values()
@@ -186,6 +193,13 @@ def test_the_explanation_gives_shares_and_collectives():
     rows = [line.split() for line in sw.auto_plan(mlp(), TWO, "tp", on_rows).explain().splitlines()]
     # All but the second bias; one all-reduce of 6 x 16 floats, and none backward as the input needs no gradient.
     assert ["0", "64", f"{2112 / 2128:.1%}", "100.0%", "1", "all_reduce", "(384", "B)"] in rows
+
+
+def test_the_manual_shows_what_its_example_prints(capsys):
+    page = (pathlib.Path(__file__).parents[1] / "docs" / "auto-plan.md").read_text()
+    code, printed = re.findall(r"^```(?:python|text)\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    exec(code, {})
+    assert capsys.readouterr().out == printed
 
 
 def test_nothing_worth_cutting_warns_and_names_the_op():

@@ -103,24 +103,27 @@ class _Finer(NamedTuple):
 def _across(ties: Ties, place: Place, digit: Digit) -> Iterator[tuple[Place, Digit | _Finer]]:
     """The digit at each other place of a factor; where only some of it fits, that part."""
     size = ties.sizes[place.label]
-    fitting = _overlap(digit.unit, digit.span, place.stride, place.stride * _period(size, place.window))
+    step, period = _extent(size, place.window)
+    fitting = _overlap(digit.unit, digit.span, place.stride, place.stride * period // step)
     if fitting != _Finer(digit.pieces, 1):
         yield from [(place, fitting)] if fitting else []
         return
-    unit = digit.unit // place.stride
+    unit = digit.unit // place.stride * step
     for other in ties.of_label[place.label]:
-        fitting = _overlap(unit, unit * digit.pieces, 1, _period(size, other.window))
+        step, period = _extent(size, other.window)
+        fitting = _overlap(unit, unit * digit.pieces, step, period)
         if fitting == _Finer(digit.pieces, 1):
-            yield other, Digit(other.dim, digit.pieces, unit * other.stride)
+            yield other, Digit(other.dim, digit.pieces, unit // step * other.stride)
         elif fitting:
             yield other, fitting
 
 
-def _period(size: int, window: range | None) -> int:
-    """The largest part that a factor and a slice of it both consist of."""
+def _extent(size: int, window: range | None) -> tuple[int, int]:
+    """The strides between which a slice of a factor holds all of it: its step, and the part that both repeat."""
     if window is None:
-        return size
-    return math.gcd(size, window.start, len(window)) if window.step == 1 else 1
+        return 1, size
+    period = math.gcd(size, window.start - window.start % window.step, len(window) * window.step)
+    return (window.step, period) if window.step > 0 and period % window.step == 0 else (1, 1)
 
 
 def _overlap(unit: int, span: int, low: int, high: int) -> _Finer | None:
