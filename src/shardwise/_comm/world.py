@@ -95,7 +95,7 @@ def stages_through_cpu() -> bool:
 
 def group(ranks: tuple[int, ...], purpose: str = "") -> dist.ProcessGroup:
     """The group of `ranks`, in that order, one for each purpose. Its members make it together, when they first ask."""
-    key = (*ranks, purpose) if purpose else ranks
+    key: tuple[int | str, ...] = (*ranks, purpose) if purpose else ranks
     found = _groups.get(key)
     if found is None:
         name = "shardwise-" + hashlib.sha256(repr(key).encode()).hexdigest()[:24]

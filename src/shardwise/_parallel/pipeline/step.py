@@ -186,7 +186,7 @@ class Step(Scope):
         for position, value in enumerate(found):
             if not (self.trains and isinstance(value, Tensor) and value.requires_grad):
                 continue
-            if self.stages.holder_of(value) is None:
+            if not isinstance(value, DistTensor) or self.stages.holder_of(value) is None:
                 found[position] = meshes.joined(value, self.stages.grids[stage])
             elif stage < self.stages.mine and not value.is_leaf and value._link is None:
                 # A reentrant checkpoint may go on to this stage, whose backward must stay out of that one's graph.
