@@ -2,9 +2,11 @@
 
 `python examples/finetune.py` trains on one device first, then starts the ranks and compares the two runs.
 Under `shardwise run` or `torchrun` it only trains across the ranks.
+With --checkpoint the ranks save as they go, and resume from that folder on any mesh and ZeRO stage.
 """
 
 import argparse
+import contextlib
 import json
 import math
 import os
@@ -14,6 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, logging
 
@@ -41,35 +44,71 @@ def llama_plan(config: Any) -> dict[str, Any]:
     }
 
 
-def train(model: torch.nn.Module, batches: list[torch.Tensor], label: str) -> report.Run:
+def loss_of(model: Any, ids: torch.Tensor) -> torch.Tensor:
+    return model(ids, labels=ids, use_cache=False).loss
+
+
+def train(
+    state: dict[str, Any], label: str, pipeline: sw.Pipeline | None = None, after_step: Callable[[], Any] = lambda: None
+) -> report.Run:
     """The same loop for one device and for a mesh."""
-    optimizer = torch.optim.AdamW(model.train().parameters(), lr=5e-5)
-    torch.manual_seed(0)
-    losses = []
-    for ids in tqdm(batches, desc=label, unit="step", disable=sw.rank() != 0):
-        with report.Traffic() as traffic:
-            loss = model(ids, labels=ids, use_cache=False).loss
-            loss.backward()
+    model, optimizer, losses = state["model"].train(), state["optimizer"], state["losses"]
+    traffic = report.Traffic()
+    for ids in tqdm(state["loader"], desc=label, unit="step", initial=len(losses), disable=sw.rank() != 0):
+        traffic.counts.clear()
+        with traffic:
+            if pipeline is None:
+                loss = loss_of(model, ids.to(sw.device()))
+                loss.backward()
+            else:
+                count = math.gcd(len(ids), len(pipeline.meshes))  # equal micro-batches, so that their mean is the loss
+                loss = pipeline.step(loss_of, [ids[first::count] for first in range(count)])
             optimizer.step()
             optimizer.zero_grad()
         losses.append(loss.item())
+        after_step()
     return report.measure(losses, optimizer, traffic)
+
+
+def training_state(model: torch.nn.Module, loader: Any) -> dict[str, Any]:
+    """All that a checkpoint needs."""
+    torch.manual_seed(0)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
+    return {"model": model, "optimizer": optimizer, "loader": loader, "losses": []}
 
 
 def main() -> None:
     options = parse_options()
     text = corpus.read_text(options.text, options.encoding)
     model, tokenize = load(options)
-    batches = corpus.make_batches(tokenize(text), options.steps, options.batch, options.sequence)
+    rows = corpus.make_batches(tokenize(text), options.steps, options.batch, options.sequence).flatten(0, 1)
+    loader = DataLoader(rows, options.batch)
 
     if "RANK" not in os.environ:
-        baseline = train(model.to(sw.device()), list(batches.to(sw.device())), "one device")
+        baseline = train(training_state(model.to(sw.device()), loader), "one device")
         launcher = [sys.executable, "-m", "shardwise", "run", "-n", str(math.prod(options.mesh.values()))]
         os.execv(sys.executable, [*launcher, *sys.argv, "--model", options.model, "--baseline", json.dumps(baseline)])
 
     mesh = sw.init_mesh(**options.mesh)
-    model = sw.parallelize(model, mesh, llama_plan(model.config))
-    run = train(model, [sw.shard_tensor(ids, mesh, ["dp", None]) for ids in batches], f"{mesh.size()} ranks")
+    sw.parallelize(model, mesh, llama_plan(model.config))
+    if options.zero == 3:
+        sw.fully_shard(model, mesh, "dp")
+    pipeline = sw.Pipeline(model, mesh, "pp") if mesh.size("pp") > 1 else None
+    state = training_state(model, sw.shard_dataloader(loader, mesh, "dp"))
+    if options.zero in (1, 2):
+        sw.shard_optimizer(state["optimizer"], mesh, "dp", stage=options.zero)
+
+    def save() -> None:
+        step = len(state["losses"])
+        if options.checkpoint and (step % options.save_every == 0 or step == options.steps):
+            sw.save(state, options.checkpoint)
+
+    if options.checkpoint:
+        with contextlib.suppress(FileNotFoundError):  # no save has finished yet
+            sw.load(state, options.checkpoint)
+            if sw.rank() == 0:
+                print(f"Resuming from {options.checkpoint} after step {len(state['losses'])}.")
+    run = train(state, f"{mesh.size()} ranks", pipeline, save)
     report.show(run, options.baseline, model.config.num_hidden_layers)
 
 
@@ -103,15 +142,18 @@ def positive(text: str) -> int:
 
 def mesh_sizes(text: str) -> dict[str, int]:
     sizes = {name.strip(): size for name, _, size in (entry.partition("=") for entry in text.split(","))}
-    if not sizes.keys() <= {"dp", "tp"}:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a mesh; write tp=2, dp=2 or dp=2,tp=2")
-    return {name: positive(sizes.get(name, "1")) for name in ("dp", "tp")}
+    if not sizes.keys() <= {"pp", "dp", "tp"}:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a mesh; write tp=2, dp=2 or dp=2,tp=2,pp=2")
+    return {name: positive(sizes.get(name, "1")) for name in ("pp", "dp", "tp")}
 
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a Llama-like model's hub name or folder, or 'random'")
     parser.add_argument("--mesh", type=mesh_sizes, default="tp=2", help="such as dp=2,tp=2 (default: tp=2)")
+    parser.add_argument("--zero", type=int, choices=range(4), default=0, help="the ZeRO stage along dp (default: 0)")
+    parser.add_argument("--checkpoint", type=pathlib.Path, metavar="FOLDER", help="where to save, and to resume from")
+    parser.add_argument("--save-every", type=positive, default=5, metavar="STEPS")
     parser.add_argument("--text", type=pathlib.Path, metavar="FILE", help="default: Python's reference topics")
     parser.add_argument("--encoding", default="utf-8", help="of FILE, if it has no byte order mark (default: utf-8)")
     parser.add_argument("--steps", type=positive, default=10)

@@ -31,6 +31,7 @@ class Traffic(Observer):
 
 def measure(losses: list[float], optimizer: torch.optim.Optimizer, traffic: Traffic) -> Run:
     tensors = [tensor for parameter, state in optimizer.state.items() for tensor in (parameter, *state.values())]
+    tensors = [t for t in tensors if not isinstance(t, sw.DistTensor) or t.process_mesh.coordinate is not None]
     blocks = [tensor.local() if isinstance(tensor, sw.DistTensor) else tensor for tensor in tensors]
     return Run(
         losses=losses,
@@ -71,5 +72,5 @@ def show(run: Run, baseline: Run | None, layers: int) -> None:
 def show_losses(losses: list[float], expected: list[float] | None) -> None:
     print(f"\nstep{'loss':>12}" + (f"{'one device':>12}{'difference':>12}" if expected else ""))
     for step, loss in enumerate(losses):
-        beside = f"{expected[step]:12.6f}{abs(loss - expected[step]):12.1e}" if expected else ""
+        beside = f"{expected[step]:12.6f}{abs(loss - expected[step]):12.1e}" if step < len(expected or ()) else ""
         print(f"{step + 1:4}{loss:12.6f}{beside}")

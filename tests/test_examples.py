@@ -1,14 +1,19 @@
 """The example and the benchmark, run small and as a user runs them."""
 
 import codecs
+import contextlib
 import os
 import pathlib
 import re
 import runpy
 import subprocess
 import sys
+import time
 
+import psutil
 import pytest
+
+import shardwise as sw
 
 ROOT = pathlib.Path(__file__).parent.parent
 CORPUS = runpy.run_path(str(ROOT / "examples" / "corpus.py"))
@@ -24,15 +29,38 @@ def run(*command, **environment):
     return result
 
 
+def assert_losses_of_one_device(output, steps):
+    rows = re.findall(r"^ +\d+ +(\d\.\d+) +(\d\.\d+) ", output, re.MULTILINE)
+    assert len(rows) == steps
+    assert [float(mine) for mine, _ in rows] == pytest.approx([float(theirs) for _, theirs in rows], abs=1e-4)
+
+
 def test_the_demo_without_a_hub_trains_a_random_model_as_one_device_does(tmp_path):
     result = run("examples/finetune.py", "--steps=3", "--sequence=16", HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
     assert result.stderr.count("Training a small random model instead") == 1
-    rows = re.findall(r"^ +\d +(\d\.\d+) +(\d\.\d+) ", result.stdout, re.MULTILINE)
-    assert len(rows) == 3
-    assert [float(mine) for mine, _ in rows] == pytest.approx([float(theirs) for _, theirs in rows], abs=1e-4)
+    assert_losses_of_one_device(result.stdout, steps=3)
     # Four for each of two layers, one for the embedding, and one for the head's input gradient.
     assert f"10 x all_reduce of {4 * 16 * 144 * 4:,} bytes" in result.stdout
     assert "all_gather" not in result.stdout
+
+
+def test_the_demo_is_killed_and_resumes_on_another_mesh(tmp_path):
+    demo = ["examples/finetune.py", "--model=random", "--sequence=16", "--save-every=1", f"--checkpoint={tmp_path}"]
+    first = psutil.Popen([sys.executable, "-m", "shardwise", "run", "-n", "2", *demo, "--steps=9999"], cwd=ROOT)
+    try:
+        deadline = time.monotonic() + 300
+        while not (tmp_path / "index.json").exists() and first.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.01)
+    finally:
+        processes = [*first.children(recursive=True), first]
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(processes, timeout=10)
+    saved = len(sw.load({"losses": []}, tmp_path)["losses"])
+    output = run(*demo, f"--steps={saved + 3}", "--mesh=dp=3", "--zero=3").stdout
+    assert f"after step {saved}." in output
+    assert_losses_of_one_device(output, steps=saved + 3)
 
 
 def test_the_benchmarks_contenders_agree():
