@@ -59,6 +59,17 @@ def test_gradients_of_second_and_third_order(mesh):
     same_as_one_device(mesh, program)
 
 
+@on_mesh((3,))
+def test_a_second_backward_through_an_empty_block(mesh):
+    def program(put):
+        x, weights = put(torch.randn(2), "x", requires_grad=True), put(torch.randn(4), "x", requires_grad=True)
+        (first,) = torch.autograd.grad((torch.cat([x, x]).sin() * weights).sum(), x, create_graph=True)
+        first.square().sum().backward()
+        return [x.grad, weights.grad]
+
+    same_as_one_device(mesh, program)
+
+
 @everywhere
 def test_no_gradient_flows_through_no_grad_vars(mesh):
     data, gain = torch.rand(4, 3).round(), torch.randn(3, requires_grad=True)

@@ -28,8 +28,11 @@ def test_strides_are_one_devices_on_every_rank(mesh, rows):
         tensors = [x, x.mT, x.mT * 2, x.mT.contiguous(), x[1:, :, ::2], last, last.exp(), last.double(), last.clone()]
         tensors += [x.to(memory_format=torch.channels_last), x.mT.reshape(3, -1), x[:, :1].expand(3, 5, 4, 2)]
         return [
-            [[step for step, size in zip(t.stride(), t.shape) if size > 1], t.storage_offset(), t.is_contiguous()]
-            + [t.is_contiguous(memory_format=torch.channels_last), t.contiguous() is t, t]
+            [
+                [step for step, size in zip(t.stride(), t.shape) if size > 1],
+                [t.storage_offset(), t.is_contiguous(), t.is_contiguous(memory_format=torch.channels_last)],
+                [t.contiguous() is t, t],
+            ]
             for t in tensors
         ]
 
