@@ -82,6 +82,10 @@ def can_swap(tensor: Tensor) -> bool:
     return True
 
 
+def holders_of_storage(tensor: Tensor) -> int:
+    return int(_C._storage_Use_Count(tensor.untyped_storage()._cdata))
+
+
 def replace_metadata(wrapper: Tensor, like: Tensor) -> None:
     """Give a wrapper subclass the shape, strides, dtype and device of another one."""
     with without_subclass_dispatch(), _C._DisableTorchDispatch():
