@@ -42,6 +42,20 @@ def test_full_buckets_leave_while_backward_runs(mesh, monkeypatch):
     assert_same(gradients(model), gradients(reference))
 
 
+@on_mesh((2,))
+def test_a_buffer_serves_again_only_when_no_gradient_uses_it(mesh, monkeypatch):
+    monkeypatch.setattr(buckets, "_KEPT_BYTES", 0)
+    reference, model, x = mlp(), mlp(), torch.randn(4, 6)
+    reference(x).sum().backward()
+    model(rows(x, mesh)).sum().backward()
+    kept = model[0][0].bias.grad[1:]
+    for _ in range(3):
+        model.zero_grad()
+        (2 * model(rows(x, mesh))).sum().backward()
+    model(rows(x, mesh)).sum().backward()
+    assert_same([kept, *gradients(model)], [reference[0][0].bias.grad[1:], *(3 * g for g in gradients(reference))])
+
+
 @on_mesh((2, 2))
 def test_plain_weights_that_meet_cut_ones_travel_in_buckets(mesh):
     reference, model, x = mlp(4), mlp(4), torch.randn(4, 6)

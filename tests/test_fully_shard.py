@@ -35,6 +35,8 @@ class Weights(torch.utils._python_dispatch.TorchDispatchMode):
 def test_weights_are_freed_after_each_layer_without_the_garbage_collector(mesh, way, device):
     model = sw.fully_shard(mlp(4).requires_grad_(way != "frozen"), mesh, "x")
     x = rows(torch.randn(4, 6), mesh).requires_grad_()
+    with Weights():
+        model(x)  # the first use of a dispatch mode imports much, and leaves frames behind
     gc.disable()
     try:
         with Weights() as weights, Traffic() as traffic:
@@ -220,6 +222,20 @@ def test_a_meta_model_and_a_deep_copy(mesh, device):
     reference(x).sum().backward()
     assert traffic.kinds == {"all_gather": 6, "reduce_scatter": 1} and gradients(model) == [None] * 6
     assert_same(gradients(twin), gradients(reference))
+
+
+@on_mesh((2,))
+def test_the_gradient_of_the_weight_that_a_module_sees(mesh):
+    reference, model, x = mlp(), sw.fully_shard(mlp(), mesh, "x"), torch.randn(4, 6)
+    seen, weights = [], []
+    model[0][0].register_forward_pre_hook(lambda module, _: module.weight.register_hook(seen.append) and None)
+    model[1][0].register_forward_pre_hook(lambda module, _: weights.append(module.weight))
+    loss = model(rows(x, mesh)).sum()
+    with pytest.raises(RuntimeError, match="with respect to the parameter itself"):
+        torch.autograd.grad(loss, weights, allow_unused=True)
+    loss.backward()
+    reference(x).sum().backward()
+    assert_same(seen, [reference[0][0].weight.grad])
 
 
 class Adapted(nn.Module):

@@ -101,6 +101,23 @@ def test_parameters_on_a_sub_mesh(mesh, stage):
     assert_same([sw.reshard(p, mesh, [None] * p.ndim) for p in model.parameters()], reference.parameters())
 
 
+@on_mesh((2, 2))
+@pytest.mark.parametrize(("stage", "first"), [(1, "pipeline"), (2, "pipeline"), (3, "pipeline"), (3, "zero")])
+def test_in_the_stages_of_a_pipeline(mesh, stage, first):
+    torch.manual_seed(0)
+    reference, batches = SmallModel(), torch.randint(11, (3, 2, 5))
+    model = copy.deepcopy(reference)
+    optimizer = with_zero(model, mesh, stage) if first == "zero" else None
+    pipe = sw.Pipeline(model, mesh, "y", split_at=["blocks.1"])
+    optimizer, losses = optimizer or with_zero(model, mesh, stage), []
+    for _ in range(3):
+        optimizer.zero_grad()
+        losses.append(pipe.step(lambda model, ids: model(ids), [rows(ids, mesh) for ids in batches]))
+        optimizer.step()
+    want = train(adam(reference.parameters()), lambda: torch.stack([reference(ids) for ids in batches]).mean())
+    assert_same(losses, want)
+
+
 @on_mesh((3,))
 @pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.parametrize("all_to_all", [True, False])

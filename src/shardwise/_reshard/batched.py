@@ -83,9 +83,9 @@ def _longest_row(divisions: Sequence[Division]) -> int:
 
 
 def start_sums(
-    items: Sequence[tuple[Summation, Sequence[Tensor]]], dtype: torch.dtype
+    items: Sequence[tuple[Summation, Sequence[Tensor]]], allocate: Callable[[int], Tensor]
 ) -> Callable[[], Callable[[], list[Tensor]]]:
-    """Sum each item's terms over the ranks, in `dtype`. All items have the same participants.
+    """Sum each item's terms over the ranks, into a flat buffer from `allocate`. All have the same participants.
 
     The first call of the result waits for the reduce-scatter and starts the all-reduce, and the second gives the sums.
     """
@@ -99,7 +99,7 @@ def start_sums(
             for term in terms[1:]:
                 slot.add_(piece.read(term))
 
-    mine = items[0][1][0].new_empty(_longest_row([way.division for way in ways]), dtype=dtype)
+    mine = allocate(_longest_row([way.division for way in ways]))
     scattered = background.start_scattered_sum(fill, mine, first.division.ranks)
 
     def start_all_reduce() -> Callable[[], list[Tensor]]:

@@ -10,6 +10,7 @@ accumulation and `autograd.grad` work as on one device.
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -19,7 +20,7 @@ from torch import Tensor
 
 from shardwise import _internals
 from shardwise._comm import world
-from shardwise._layout.strides import Order
+from shardwise._layout.strides import Order, dense_strides
 from shardwise._reshard.batched import Summation, start_sums, summation
 from shardwise._reshard.transfer import absent_block
 from shardwise._tensor import cut_gradients, held_gradients
@@ -28,16 +29,44 @@ from shardwise._tensor.moves import Move, carried
 BUCKET_BYTES = 25 * 2**20
 # Smaller, because all that waits in such a bucket is memory that was meant to be divided.
 SCATTERED_BUCKET_BYTES = 8 * 2**20
+_KEPT_BYTES = 2**20
 SUMMABLE = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
 
 Deliver = Callable[[Tensor], None]
 
 
 class _Bucket:
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype, self.nbytes = dtype, 0.0
+    """The CPU has no caching allocator, and fresh pages for all gradients cost several percent of a step.
+
+    So there the buffer stays with the memory of `keeper`, a parameter, and serves again once no gradient uses it.
+    """
+
+    def __init__(self, dtype: torch.dtype, device: torch.device, keeper: Tensor | None) -> None:
+        self.dtype, self.device, self.nbytes, self.length = dtype, device, 0.0, 0
         self.items: list[tuple[Summation, list[Tensor]]] = []
         self.receivers: list[Deliver] = []
+        self.home: Any = keeper.untyped_storage() if keeper is not None and keeper.is_cpu else None
+        kept, idle = getattr(self.home, "shardwise_bucket", (None, 0))
+        is_free = kept is not None and kept.dtype is dtype and _internals.holders_of_storage(kept) == idle
+        self.buffer: Tensor | None = kept.data if kept is not None and is_free else None
+
+    def add(self, way: Summation, terms: list[Tensor], deliver: Deliver) -> None:
+        start, self.length = self.length, self.length + terms[0].numel()
+        if self.buffer is not None and self.length <= len(self.buffer):
+            # In its place at once, while it is in the cache, so that the next gradient can have its memory.
+            slot = self.buffer.as_strided(terms[0].shape, dense_strides(terms[0].shape, way.order), start)
+            terms = [functools.reduce(Tensor.add_, terms[1:], slot.copy_(terms[0]))]
+        self.items.append((way, terms))
+        self.receivers.append(deliver)
+        self.nbytes += way.terms.mean_block * self.dtype.itemsize
+
+    def allocate(self, length: int) -> Tensor:
+        if self.buffer is not None and len(self.buffer) == length:
+            return self.buffer
+        buffer = torch.empty(length, dtype=self.dtype, device=self.device)
+        if self.home is not None and self.nbytes >= _KEPT_BYTES:
+            self.home.shardwise_bucket = buffer, _internals.holders_of_storage(buffer)
+        return buffer.data
 
 
 class _Traffic:
@@ -49,15 +78,17 @@ class _Traffic:
         self.reducing: collections.deque[tuple[Callable[[], list[Tensor]], list[Deliver]]] = collections.deque()
         self.sums: dict[_Destination, Tensor] = {}
 
-    def post(self, way: Summation, terms: list[Tensor], dtype: torch.dtype, deliver: Deliver) -> None:
+    def post(
+        self, way: Summation, terms: list[Tensor], dtype: torch.dtype, deliver: Deliver, keeper: Tensor | None = None
+    ) -> None:
         if way.goal.grid.coordinate(world.rank()) is None:
             deliver(absent_block(way.goal, terms[0].new_empty(0, dtype=dtype), way.order))
             return
         key = (way.participants, dtype, terms[0].device)
-        bucket = self.open.get(key) or self.open.setdefault(key, _Bucket(dtype))
-        bucket.items.append((way, terms))
-        bucket.receivers.append(deliver)
-        bucket.nbytes += way.terms.mean_block * dtype.itemsize
+        if key not in self.open:
+            self.open[key] = _Bucket(dtype, terms[0].device, None if way.scatters else keeper)
+        bucket = self.open[key]
+        bucket.add(way, terms, deliver)
         if bucket.nbytes >= (SCATTERED_BUCKET_BYTES if way.scatters else BUCKET_BYTES):
             self._send(self.open.pop(key))
 
@@ -65,7 +96,7 @@ class _Traffic:
         scatters = bucket.items[0][0].scatters
         if scatters:
             self._end_scattering()  # which frees its buffers
-        self.scattering.appendleft((start_sums(bucket.items, bucket.dtype), bucket.receivers))
+        self.scattering.appendleft((start_sums(bucket.items, bucket.allocate), bucket.receivers))
         if not scatters:
             self._advance()
 
@@ -141,7 +172,7 @@ class _Destination:
                 held = held_gradients.take(leaf, way)
         if is_parameter:
             held_gradients.note_traffic()
-        traffic.post(way, [way.as_term(gradient), *held], dtype, deliver)
+        traffic.post(way, [way.as_term(gradient), *held], dtype, deliver, leaf if is_parameter else None)
         return True
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -68,10 +69,14 @@ class Gathered(Mirror):
         self.block, self.order = parameter._local, parameter._spec.order
 
     def is_copy(self, block: Tensor) -> bool:
-        return block is self.copy and self.block.is_leaf and self.block.requires_grad
+        """And nobody watches the copy's own gradient, which `moved` bypasses."""
+        is_own = block is self.copy and self.block.is_leaf and self.block.requires_grad and not block.is_leaf
+        return is_own and not (block.retains_grad or _internals.gradient_hooks(block))
 
     def moved(self, move: Move) -> Tensor:
         """`move(self.copy)`, whose gradient takes a reduce-scatter, and not an all-reduce and a slice."""
+        node: Any = self.copy.grad_fn
+        node.is_bypassed = True
         direct = _move(self.base_layout, move.target, move.arriving, self.order, move.zeros_for_none)
         return _used(move.lend(self.copy.detach()), self.block, direct, self.order, move.forward.is_empty)
 
@@ -86,3 +91,20 @@ def as_gathered(parameter: DistTensor, values: Tensor, layout: Layout) -> DistTe
     tensor = wrap(copy, Spec.dense(layout, values.dtype, spec.order), Gathered(parameter, copy, layout))
     vars(tensor).update(memory.user_attributes(parameter))
     return tensor
+
+
+def _refusing_bypassed(run_engine: Callable[..., Any]) -> Callable[..., Any]:
+    def run(
+        roots: Any, seeds: Any, retain_graph: Any, create_graph: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if any(getattr(getattr(tensor, "grad_fn", None), "is_bypassed", False) for tensor in inputs):
+            raise RuntimeError(
+                "this is the gathered copy that a fully sharded module sees of its parameter, and gradients go past "
+                "it; differentiate with respect to the parameter itself, as parameters() gives it"
+            )
+        return run_engine(roots, seeds, retain_graph, create_graph, inputs, *args, **kwargs)
+
+    return run
+
+
+_internals.intercept_engine(_refusing_bypassed)

@@ -27,7 +27,6 @@ from shardwise._tensor.links import count_write
 from shardwise._tensor.spec import Spec
 
 _Optimizer = TypeVar("_Optimizer", bound=Optimizer)
-_MARK = "_shardwise_zero"
 
 
 def shard_optimizer(optimizer: _Optimizer, mesh: ProcessMesh, dim_name: str, *, stage: int = 1) -> _Optimizer:
@@ -59,12 +58,12 @@ def shard_optimizer(optimizer: _Optimizer, mesh: ProcessMesh, dim_name: str, *, 
         return _Step(zero, self).run(unsharded_step, args, kwargs)
 
     # Schedulers wrap `step` in turn, and expect a bound method.
-    vars(optimizer).update({"step": types.MethodType(step, optimizer), _MARK: zero, STATE_LAYOUTS: zero.state_layouts})
+    vars(optimizer).update({"step": types.MethodType(step, optimizer), STATE_LAYOUTS: zero.state_layouts})
     return optimizer
 
 
 def is_sharded(optimizer: Optimizer) -> bool:
-    return _MARK in vars(optimizer)
+    return STATE_LAYOUTS in vars(optimizer)
 
 
 class _Place(NamedTuple):
