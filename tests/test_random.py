@@ -109,7 +109,7 @@ def test_meta_tensors_draw_nothing(mesh, mode):
 def test_in_fast_mode_blocks_differ_and_replicas_agree(mesh):
     x = sw.full((64, 64), 0.5, mesh, ["x", None])
     with sw.random_mode("fast"), Traffic() as traffic:
-        draws = [F.dropout(x), F.dropout(x), torch.rand_like(x), x.bernoulli(), x.poisson(), x.clone().uniform_()]
+        draws = [F.dropout(x), F.dropout(x), torch.rand_like(x), x.bernoulli(), torch.poisson(x), x.clone().uniform_()]
         draws.append(sw.rand((64, 64), mesh, ["x", None]))
     assert not moves(traffic)
     for found in draws:
