@@ -7,7 +7,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from shardwise._rules import table
 from shardwise._rules.arguments import leaves, replace_leaves
+from shardwise._rules.pointwise import pointwise
 from shardwise._tensor.call import Call, Op
 from shardwise._tensor.dist_tensor import DistTensor
 
@@ -15,7 +17,15 @@ from shardwise._tensor.dist_tensor import DistTensor
 def can_run_without_out(call: Call) -> bool:
     """Without a rule, or where `out` alone is distributed, torch's own `out=` runs on whole tensors."""
     others = leaves(DistTensor, (call.args, [value for key, value in call.kwargs.items() if key != "out"]))
-    return bool(others) and call.op.is_torchs and call.op.has_entry
+    return bool(others) and call.op.is_torchs and call.op.has_entry and _only_casts(call)
+
+
+def _only_casts(call: Call) -> bool:
+    """Pointwise ops cast to `out`. Others may refuse a dtype that is not their result's, or compute in it."""
+    inputs = leaves(Tensor, (call.args, {**call.kwargs, "out": None}))
+    usual = {tensor.dtype for tensor in inputs} | {torch.int64, torch.bool, call.kwargs.get("dtype")}
+    is_pointwise = any(entry.function is pointwise for entry in table.entries_of(call.op.spelling.key))
+    return is_pointwise or all(out.dtype in usual for out in leaves(Tensor, call.kwargs["out"]))
 
 
 def run_with_out(call: Call) -> Any:
