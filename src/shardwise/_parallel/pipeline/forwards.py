@@ -102,7 +102,7 @@ class StagedForward:
             return self.__wrapped__(*args, **kwargs)
         if recipe is not None and stage != self.stages.mine:
             return recipe.placeholders((args, kwargs))
-        watch = Watch(step, self.module, stage, (args, kwargs))
+        watch = Watch(step, self.module, stage, (args, kwargs), signature)
         if recipe is None:
             result = self.__wrapped__(*args, **kwargs)
             step.lessons.note(self.recipes, signature, watch.recipe(result))

@@ -115,13 +115,13 @@ Recipes = dict[object, Recipe | None]
 class Watch:
     """Finds out what one call of a module does besides computing its results."""
 
-    def __init__(self, scope: Scope, module: nn.Module, stage: int, arguments: Any) -> None:
+    def __init__(self, scope: Scope, module: nn.Module, stage: int, arguments: Any, signature: object) -> None:
         self.scope, self.module, self.stage, self.arguments = scope, module, stage, arguments
         self.given = _internals.flatten(arguments)[0]
         self.first_made, self.notices = len(scope.made), scope.notices
-        self.before = self._state()
+        self.before = self._state(signature)
 
-    def _state(self) -> dict[str, object]:
+    def _state(self, signature: object) -> dict[str, object]:
         modules = list(self.module.modules())
         tensors = [value for value in (*self.given, *self.module.parameters()) if isinstance(value, Tensor)]
         generators = [torch, torch.cuda] if world.device().type == "cuda" else [torch]
@@ -129,13 +129,13 @@ class Watch:
             "draws random numbers": [generator.get_rng_state().numpy().tobytes() for generator in generators],
             "moves a tensor between stages": self.scope.crossings,
             "changes a tensor in place": [stamp_of(block_of(t)) for t in tensors if t.layout is torch.strided],
-            "changes its arguments or settings": signature_of(self.module, self.arguments),
+            "changes its arguments or settings": signature,
             "sets an attribute": [id(value) for inner in modules for value in vars(inner).values()],
         }
 
     def recipe(self, result: Any) -> Recipe | str:
         """The recipe, or what stands in the way of skipping such a call."""
-        after = self._state()
+        after = self._state(signature_of(self.module, self.arguments))
         for what, before in self.before.items():
             if after[what] != before:
                 return what
