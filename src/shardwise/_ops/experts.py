@@ -37,10 +37,11 @@ def grouped_product(
 
     def local(blocks: Blocks) -> Callable[..., Tensor]:
         def run(input: Tensor, mat2: Tensor, offs: Tensor, *_: Any, **__: Any) -> Tensor:
+            found: Tensor
             if blocks.is_cut("m"):
                 offs = torch.searchsorted(indices_in(blocks.runs("m"), offs.device), offs).to(offs.dtype)
             if not blocks.is_cut("e"):
-                found: Tensor = blocks.func(input, mat2, offs, None, out_dtype)
+                found = blocks.func(input, mat2, offs, None, out_dtype)
                 return found
             # This rank's experts have consecutive rows. Turned to the top, they need no size that depends on data.
             ((first, stop),) = blocks.runs("e")
@@ -48,8 +49,8 @@ def grouped_product(
             ends = offs[first:stop] - skipped
             is_others = (rows >= ends[-1]).unsqueeze(1)  # the kernel leaves these rows unwritten, in backward too
             turned = input[(rows + skipped) % len(rows)].masked_fill(is_others, 0)
-            found = blocks.func(turned, mat2, ends, None, out_dtype).masked_fill(is_others, 0)
-            return found.index_select(0, (rows - skipped) % len(rows))
+            found = blocks.func(turned, mat2, ends, None, out_dtype)
+            return found.masked_fill(is_others, 0).index_select(0, (rows - skipped) % len(rows))
 
         return run
 
