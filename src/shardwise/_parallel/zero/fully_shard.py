@@ -75,8 +75,8 @@ def fully_shard(
 
     with _internals.without_weak_references(model):
         parallelize(model, mesh, plan)
-    for parameter, cut in placed:
-        _cut_further(parameter, cut)
+    for distributed, cut in placed:
+        _cut_further(distributed, cut)
     _install(model, {id(layer) for layer in (model, *chosen)}, fresh, dim_name, compute_dtype)
     _watch_optimizers()
     return model
