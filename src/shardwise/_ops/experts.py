@@ -36,20 +36,20 @@ def grouped_product(
     sizes: dict[Label, int] = {"ku": unit, "nu": unit}
 
     def local(blocks: Blocks) -> Callable[..., Tensor]:
+        product: Callable[..., Tensor] = blocks.func
+
         def run(input: Tensor, mat2: Tensor, offs: Tensor, *_: Any, **__: Any) -> Tensor:
-            found: Tensor
             if blocks.is_cut("m"):
                 offs = torch.searchsorted(indices_in(blocks.runs("m"), offs.device), offs).to(offs.dtype)
             if not blocks.is_cut("e"):
-                found = blocks.func(input, mat2, offs, None, out_dtype)
-                return found
+                return product(input, mat2, offs, None, out_dtype)
             # This rank's experts have consecutive rows. Turned to the top, they need no size that depends on data.
             ((first, stop),) = blocks.runs("e")
             skipped, rows = offs[first - 1] if first else 0, torch.arange(len(input), device=offs.device)
             ends = offs[first:stop] - skipped
             is_others = (rows >= ends[-1]).unsqueeze(1)  # the kernel leaves these rows unwritten, in backward too
             turned = input[(rows + skipped) % len(rows)].masked_fill(is_others, 0)
-            found = blocks.func(turned, mat2, ends, None, out_dtype)
+            found = product(turned, mat2, ends, None, out_dtype)
             return found.masked_fill(is_others, 0).index_select(0, (rows - skipped) % len(rows))
 
         return run
