@@ -51,16 +51,13 @@ def empty_like(tensor: Tensor, dtype: torch.dtype | None = None, layout: Layout 
 
 
 def check_replaceable(tensor: Tensor, name: str) -> None:
-    for is_last_try in (False, True):
-        try:
-            return torch.utils.swap_tensors(tensor, tensor)
-        except RuntimeError:
-            if is_last_try:
-                raise ValueError(
-                    f"{name} cannot leave meta in place, because a view, an autograd graph or a weak reference "
-                    "holds it; delete earlier outputs and views"
-                ) from None
-            gc.collect()
+    if not _internals.can_swap(tensor):
+        gc.collect()  # garbage may hold it
+        if not _internals.can_swap(tensor):
+            raise ValueError(
+                f"{name} cannot leave meta in place, because a view, an autograd graph or a weak reference holds it; "
+                "delete earlier outputs and views"
+            )
 
 
 def replace_memory(tensor: Tensor, values: Tensor) -> None:

@@ -101,7 +101,8 @@ class ShardedLoader:
             if self._tasks is None:
                 return Replay(self._loader, position, self._states)
             self._tasks.position = position
-            return iter(self._inner)
+            items: Iterator[Any] = iter(self._inner)
+            return items
 
     def _start_workers_unseen(self) -> None:
         """Persistent workers draw their seed in the first epoch only, so a resumed run must not draw it again."""
