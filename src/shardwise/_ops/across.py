@@ -68,8 +68,8 @@ def extreme(x: Tensor, dims: list[int], largest: bool = True) -> Tensor:
         # Whether an all-reduce keeps a NaN depends on the backend and on the order of ranks, so a flag goes along.
         return [best, (best.isnan() == largest).to(best.dtype)] if x.dtype.is_floating_point else [best]
 
-    best, *flag = combined("max" if largest else "min", dims, terms, x.detach())
-    return best.masked_fill(flag[0] == largest, math.nan) if flag else best
+    found = combined("max" if largest else "min", dims, terms, x.detach())
+    return found[0].masked_fill(found[1] == largest, math.nan) if len(found) > 1 else found[0]
 
 
 def moments(x: Tensor, dims: list[int]) -> tuple[Tensor, Tensor]:

@@ -78,7 +78,8 @@ def _norms_on(
     for kind, result_kind in dtypes.items():
         chosen = [position for position, block in blocks.items() if block.dtype is kind]
         dtype = wide(torch.promote_types(kind, result_kind))
-        for position, norm in zip(chosen, chosen and _internals.norms([blocks[p] for p in chosen], ord, dtype=dtype)):
+        found = _internals.norms([blocks[position] for position in chosen], ord, dtype=dtype) if chosen else ()
+        for position, norm in zip(chosen, found, strict=True):
             terms[position] = norm.to(device)
     totals = torch.stack(terms).double()
     if math.isinf(ord):
@@ -98,7 +99,7 @@ def _norms_on(
 @handler("_foreach_max")
 def maxima(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """as `max` of each tensor"""
-    (tensors,) = [*args, *kwargs.values()]
+    tensors = args[0] if args else kwargs["self"]
     return tuple(tensor.max() for tensor in tensors)
 
 

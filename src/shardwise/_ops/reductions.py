@@ -71,7 +71,7 @@ def _shared_extreme(x: Tensor, dims: list[int], largest: bool, finds_nan: bool) 
         return [(block.to(wide(block.dtype)) * hits).sum(dims, True), hits.sum(dims, True, dtype=wide(block.dtype))]
 
     total, count = combined("sum", dims, terms, x, best)
-    result = total / count.detach()
+    result: Tensor = total / count.detach()
     result.detach().copy_(best)  # the mean of the ties has the right gradient, but it rounds
     return result
 
