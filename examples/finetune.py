@@ -27,23 +27,6 @@ import shardwise as sw
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def llama_plan(config: Any) -> dict[str, Any]:
-    """Megatron's cuts. A key-value head and its group of query heads stay on one rank."""
-    head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    group = head * config.num_attention_heads // config.num_key_value_heads
-    return {
-        "model.embed_tokens": {"vocab": "tp"},
-        "lm_head": {"vocab": "tp"},
-        "**.q_proj": {"column": "tp", "unit": group},
-        "**.k_proj": {"column": "tp", "unit": head},
-        "**.v_proj": {"column": "tp", "unit": head},
-        "**.o_proj": {"row": "tp", "unit": group},
-        "**.gate_proj": {"column": "tp"},
-        "**.up_proj": {"column": "tp"},
-        "**.down_proj": {"row": "tp"},
-    }
-
-
 def loss_of(model: Any, ids: torch.Tensor) -> torch.Tensor:
     return model(ids, labels=ids, use_cache=False).loss
 
@@ -90,7 +73,8 @@ def main() -> None:
         os.execv(sys.executable, [*launcher, *sys.argv, "--model", options.model, "--baseline", json.dumps(baseline)])
 
     mesh = sw.init_mesh(**options.mesh)
-    sw.parallelize(model, mesh, llama_plan(model.config))
+    plan = sw.auto_plan(model, mesh, "tp", lambda m: loss_of(m, rows[: options.batch])) if mesh.size("tp") > 1 else {}
+    sw.parallelize(model, mesh, plan)
     if options.zero == 3:
         sw.fully_shard(model, mesh, "dp")
     pipeline = sw.Pipeline(model, mesh, "pp") if mesh.size("pp") > 1 else None
@@ -125,8 +109,6 @@ def load(options: argparse.Namespace) -> tuple[Any, Callable[[str], list[int]]]:
             print(f"{reason}\nTraining a small random model instead.", file=sys.stderr)
             options.model = "random"
         else:
-            if not hasattr(model.config, "num_key_value_heads"):
-                raise SystemExit(f"{options.model} is not built like a Llama; write a plan for it (docs/plans.md)")
             return model, lambda text: tokenizer(text, verbose=False).input_ids
     torch.manual_seed(0)
     sizes = {"vocab_size": 256, "hidden_size": 144, "intermediate_size": 384, "num_hidden_layers": 2}
@@ -149,7 +131,7 @@ def mesh_sizes(text: str) -> dict[str, int]:
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="a Llama-like model's hub name or folder, or 'random'")
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="a causal model's hub name or folder, or 'random'")
     parser.add_argument("--mesh", type=mesh_sizes, default="tp=2", help="such as dp=2,tp=2 (default: tp=2)")
     parser.add_argument("--zero", type=int, choices=range(4), default=0, help="the ZeRO stage along dp (default: 0)")
     parser.add_argument("--checkpoint", type=pathlib.Path, metavar="FOLDER", help="where to save, and to resume from")

@@ -79,7 +79,11 @@ def spelling_of(func: Any) -> Spelling:
     if name.startswith("__") and name.endswith("__"):
         name = name[2:-2]
         is_in_place = name == "setitem" or (name[0] == "i" and name[1:] in _ARITHMETIC)
-        if name[0] in "ir" and name[1:] in _ARITHMETIC and name not in ("rsub", "rdiv", "rtruediv", "rfloordiv", "rmod"):
+        if (
+            name[0] in "ir"
+            and name[1:] in _ARITHMETIC
+            and name not in ("rsub", "rdiv", "rtruediv", "rfloordiv", "rmod")
+        ):
             name = name[1:]
         return Spelling(_OPERATORS.get(name, name), title, is_in_place, is_python)
     return Spelling(name if name in _REARRANGING else name.removesuffix("_"), title, name.endswith("_"), is_python)
