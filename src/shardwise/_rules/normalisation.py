@@ -42,7 +42,7 @@ def native_layer_norm(input: Operand, normalized_shape: Sequence[int], *args: An
 def _with_channels(input: Operand, channel: Dim, *per_channel: Operand | None) -> tuple[dict[Operand, Dims], Dims]:
     """The dims of all operands, and those of the input alone."""
     dims = [0, channel, *range(2, input.ndim)]
-    return {input: dims, **{operand: [channel] for operand in per_channel if operand is not None}}, dims
+    return {input: dims, **{x: [channel] for x in per_channel if isinstance(x, Operand)}}, dims
 
 
 @rule("group_norm")
