@@ -58,7 +58,7 @@ def indices_in(runs: Sequence[Run], device: torch.device) -> Tensor:
 
 
 def number_on_all_ranks(tensor: Tensor) -> Any:
-    """`item()`, for a value that steers a lowering. Ranks outside the mesh must take the same path, so they are told."""
+    """`item()`, for a value that steers a lowering. Ranks outside the mesh are told, so that they take that path."""
     if not isinstance(tensor, DistTensor):
         return tensor.item()
     grid = tensor._spec.layout.grid

@@ -63,6 +63,10 @@ class RulePlan:
         self.watches_writes = call.op.has_user_rule and not isinstance(call.op.spelling.key, str)
         self.is_direct = not (self.moves or self.voters or self.reports or self.watches_writes)
         self.is_simple_write = written == [0] and call.op.is_torchs and call.op.spelling.is_in_place
+        # Where each tensor is a positional argument of its own, a moved block can simply take its place.
+        slots = [slot for slot, arg in enumerate(call.args) if isinstance(arg, Tensor)]
+        is_plain_call = not (written or rule.is_view or self.voters or self.reports or self.watches_writes)
+        self.slots = slots if is_plain_call and len(slots) == len(specs) else None
         self.has_succeeded = False
 
     def __call__(
@@ -89,6 +93,17 @@ class RulePlan:
                 result = self.kernel(*local_args, **local_kwargs)
                 note_write(first._local, None)
                 return first if result is first._local else result
+        elif self.slots is not None and self.has_succeeded and not observer.active:
+            slots, moved = self.slots, list(local_args)
+            for position, move in self.moves.items():
+                moved[slots[position]] = memo.moved(tensors[position], moved[slots[position]], move)
+            result = self.kernel(*moved, **local_kwargs)
+            spec = self.results.known_spec(result)
+            if spec is not None and result is not moved[slots[0]]:
+                return wrap(result, spec)
+            return self.results.wrap(
+                Call(op, args, kwargs, tensors), [moved[slot] for slot in slots], self.moves, result
+            )
         return self._run(Call(op, args, kwargs, tensors))
 
     def _run(self, call: Call) -> Any:
