@@ -63,7 +63,11 @@ def test_gradients_of_second_and_third_order(mesh):
 def test_a_second_backward_through_an_empty_block(mesh):
     def program(put):
         x, weights = put(torch.randn(2), "x", requires_grad=True), put(torch.randn(4), "x", requires_grad=True)
-        (first,) = torch.autograd.grad((torch.cat([x, x]).sin() * weights).sum(), x, create_graph=True)
+        hidden = x * 2
+        view = hidden.view(2, 1)
+        hidden.add_(1)  # torch now rebuilds the view's history
+        loss = (torch.cat([x, view.view(2)]).sin() * weights).sum()
+        (first,) = torch.autograd.grad(loss, x, create_graph=True)
         first.square().sum().backward()
         return [x.grad, weights.grad]
 

@@ -18,10 +18,17 @@ def along(x: Operand, dims: Iterable[int], **options: Any) -> Rule:
     return Rule({x: labels}, [Each(labels)], **options)
 
 
-@rule("cumsum cumprod cummax cummin logcumsumexp")
-def scan(input: Operand, dim: int, *, dtype: Any = None) -> Rule:
+@rule("cumsum")
+def running_sum(input: Operand, dim: int, *, dtype: Any = None) -> Rule:
     """`a k -> a k`; whole k"""
     return along(input, [dim], empty_ok=not input.dtype.is_complex, orderly=True)
+
+
+@rule("cumprod cummax cummin logcumsumexp")
+def scan(input: Operand, dim: int, *, dtype: Any = None) -> Rule:
+    """`a k -> a k`; whole k"""
+    # On an empty block their backward has another history, so that rank would fall out of step in a second one.
+    return along(input, [dim], orderly=True)
 
 
 @rule("sort argsort")

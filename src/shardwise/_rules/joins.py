@@ -39,5 +39,4 @@ def stack(tensors: Sequence[Operand], dim: int = 0) -> Rule:
 
 def _joining(inputs: dict[Operand, Dims], out: Dims, sizes: dict[Label, int]) -> Rule:
     linear = list(inputs) if len({piece.dtype for piece in inputs}) == 1 else ()
-    # torch gives a piece of shape (0,) a gradient with no history, so that rank would skip a second backward.
-    return Rule(inputs, [out], sizes=sizes, linear=linear, empty_ok=len(out) > 1, orderly=True)
+    return Rule(inputs, [out], sizes=sizes, linear=linear, empty_ok=True, orderly=True)

@@ -163,3 +163,14 @@ def old_cross(input: Operand, other: Operand, dim: int | None = None) -> Rule | 
 def vander(input: Operand, *, N: int | None = None) -> Rule:
     """`... n -> ... n _`; whole n"""
     return _POWERS.fit(input)
+
+
+_DISTANCES = Notation("... p _, ... r _ -> ... p r")
+
+
+@rule("cdist")
+def cdist(input: Operand, other: Operand, p: float = 2, compute_mode: int | None = None) -> Rule:
+    """`... p _, ... r _ -> ... p r`"""
+    # Above 25 rows torch turns to a product, which rounds much more. The global sizes decide.
+    mode = compute_mode or (1 if max(input.shape[-2], other.shape[-2]) > 25 else 2)
+    return _DISTANCES.fit(input, other, local=lambda blocks: lambda x1, x2, *_, **__: blocks.func(x1, x2, p, mode))

@@ -13,9 +13,10 @@ from torch import Tensor
 from shardwise import _internals
 from shardwise._rules.arguments import leaves, map_leaves
 from shardwise._rules.table import handler
-from shardwise._tensor import bypasses, convert, outside, staging
+from shardwise._tensor import bypasses, convert, empty_blocks, outside, staging
 from shardwise._tensor.dist_tensor import DistTensor
 from shardwise._tensor.gradients import gradient_block, wrap_gradient
+from shardwise._tensor.spec import Spec
 
 Tensors = Tensor | Sequence[Tensor]
 
@@ -50,7 +51,12 @@ def _on_blocks(run_engine: Callable[..., Any]) -> Callable[..., Any]:
         if staging.current is not None:
             staging.current.allow_backward()
         outside.update_versions()
-        return run_engine(roots, seeds, retain_graph, create_graph, inputs, *args, **kwargs)
+        hooks = empty_blocks.keep_histories(roots) if create_graph and Spec.has_seen_empty_blocks else ()
+        try:
+            return run_engine(roots, seeds, retain_graph, create_graph, inputs, *args, **kwargs)
+        finally:
+            for hook in hooks:
+                hook.remove()
 
     return run
 

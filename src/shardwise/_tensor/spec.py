@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from typing import ClassVar
 from weakref import WeakValueDictionary
 
 import torch
@@ -32,6 +33,7 @@ class Spec:
     fit: Fit
     shape: torch.Size
     order: Order
+    has_seen_empty_blocks: ClassVar[bool] = False
 
     def __new__(
         cls, layout: Layout, strides: tuple[int, ...], dtype: torch.dtype, offset: int = 0, fit: Fit = Fit.DENSE
@@ -45,6 +47,8 @@ class Spec:
             spec = _interned[key] = super().__new__(cls)
             spec.layout, spec.strides, spec.offset, spec.dtype, spec.fit = key
             spec.shape, spec.order = torch.Size(layout.shape), order
+            if layout.thinnest == 0:
+                Spec.has_seen_empty_blocks = True
         return spec
 
     @staticmethod
