@@ -174,3 +174,17 @@ def cdist(input: Operand, other: Operand, p: float = 2, compute_mode: int | None
     # Above 25 rows torch turns to a product, which rounds much more. The global sizes decide.
     mode = compute_mode or (1 if max(input.shape[-2], other.shape[-2]) > 25 else 2)
     return _DISTANCES.fit(input, other, local=lambda blocks: lambda x1, x2, *_, **__: blocks.func(x1, x2, p, mode))
+
+
+@rule("cosine_similarity")
+def between_vectors(input: Operand, other: Operand, dim: int = 1, eps: float = 1e-8, keepdim: bool = False) -> Rule:
+    """`a _ c, a _ c -> a c`"""
+    inputs, dims = broadcast(input.shape, other.shape)
+    out = [None if label == dims[dim] else label for label in dims if keepdim or label != dims[dim]]
+    return Rule(dict(zip((input, other), inputs, strict=True)), [out], orderly=True)
+
+
+@rule("pairwise_distance")
+def pairwise_distance(input: Operand, other: Operand, p: float = 2, eps: float = 1e-6, keepdim: bool = False) -> Rule:
+    """`... _, ... _ -> ...`"""
+    return between_vectors(input, other, -1, eps, keepdim)

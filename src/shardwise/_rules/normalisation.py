@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from shardwise._layout.strides import order_of
 from shardwise._rules.dimwise import along
 from shardwise._rules.rule import Blocks, Decline, Dim, Dims, Each, Operand, Rule, numbered
 from shardwise._rules.table import rule
@@ -58,7 +59,9 @@ def group_norm(
 
         return run
 
-    return Rule(inputs, [dims], ["c", *range(2, input.ndim)], sizes={"g": num_groups}, local=local)
+    order, channels_last = order_of(input.shape, input.strides), (0, *range(2, input.ndim), 1)
+    on_cpu = order if input.ndim in (4, 5) and order == channels_last else None
+    return Rule(inputs, [dims], ["c", *range(2, input.ndim)], sizes={"g": num_groups}, local=local, cpu_order=on_cpu)
 
 
 def channelwise_arguments(

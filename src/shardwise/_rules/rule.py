@@ -146,6 +146,7 @@ class Rule:
     orderly: bool = False
     # The outputs' order in memory, for blocks too thin to show it, where `meta` would give another.
     order: Order | None = None
+    cpu_order: Order | None = None  # the same, where only the CPU's kernel does so
     # Set by `view_rule`: the results on `meta`, and whether they alias the first operand.
     metas: Sequence[torch.Tensor] = ()
     is_view: bool = False

@@ -171,8 +171,8 @@ class Results:
         is_thick = all(needed.thinnest > 1 for needed in self.inference.inputs)
         if is_thick and worst_fit <= (Fit.GAPS if rule.orderly else Fit.DENSE):
             return Spec.dense(layout, block.dtype, order_of(block.shape, block.stride()))
-        if rule.order is not None:
-            return Spec.dense(layout, block.dtype, rule.order)
+        if hinted := rule.order or (rule.cpu_order if block.is_cpu else None):
+            return Spec.dense(layout, block.dtype, hinted)
         if rule.orderly and all(is_dense(spec.shape, spec.strides) for spec in self.specs):
             return Spec.dense(layout, block.dtype)
         if self._predicted is None:
