@@ -81,6 +81,11 @@ def _call(function, *args, **kwargs):
     return [Sample(getattr(function, "__name__", "a program"), function, args, kwargs)]
 
 
+def _several_at_least_samples():
+    for function in (torch.atleast_2d, torch.atleast_3d):
+        yield _call(function, _floats(5), _floats(4, 3))
+
+
 def _recurrent_samples():
     for name, gates in (("rnn_tanh", 1), ("rnn_relu", 1), ("gru", 3), ("lstm", 4)):
         weights = [_floats(2 * gates, 5), _floats(2 * gates, 2)]
@@ -195,6 +200,7 @@ def own_samples():
         _list_samples,
         _shape_samples,
         _indexing_samples,
+        _several_at_least_samples,
         _recurrent_samples,
         _random_samples,
     )

@@ -49,6 +49,7 @@ def test_writes_that_one_device_refuses(mesh):
         (lambda: leaf[1].zero_(), "leaf Variable"),
         (lambda: leaf.cumsum_(0), "leaf Variable"),
         (lambda: x.expand(2, 3).add_(1), "more than one element"),
+        (lambda: x.expand(2, 3).__setitem__(slice(1), 2.0), "more than one element"),
         (lambda: x[:1].add_(x), r"\[1, 1\].*\[2, 1\]"),
         (lambda: x.long().add_(x), "can't be cast"),
     ]:

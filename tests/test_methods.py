@@ -60,7 +60,16 @@ def test_python_values(mesh):
         x, one = put(torch.randn(4, 3), "x", "y"), put(torch.tensor([3]), "x")
         scalars = [x[2, 1].item(), float(x[3, 0]), int(one), bool(one), "abcd"[one], f"{x[0, 0]:.3f}", f"{one[0]}"]
         arrays = [torch.tensor(array.tolist()) for array in (x.cpu().numpy(), numpy.asarray(x.cpu(), dtype="f8"))]
-        return [x.tolist(), scalars, arrays, list(x), list(reversed(x)), 3 in one, torch.zeros(one)]
+        return [
+            x.tolist(),
+            scalars,
+            arrays,
+            list(x),
+            list(reversed(x)),
+            3 in one,
+            torch.zeros(one),
+            torch.tensor([x.sum(), x[0, 0]]),
+        ]
 
     same_as_one_device(mesh, program)
     x = putter(mesh)(torch.randn(4, 3), "x").cpu()
@@ -217,6 +226,7 @@ def test_a_bypass_is_right_or_says_why_not(mesh):
         (x.data_ptr, "x.local"),
         (x.untyped_storage, "x.local"),
         (lambda: torch.from_dlpack(x), "x.local"),
+        (lambda: torch.utils.dlpack.to_dlpack(x), "x.local"),
         (lambda: x[1:].as_strided((2,), (1,), 0), "clone"),
         (lambda: torch.func.grad(lambda t: (t * x).sum())(data), "torch.func"),
         (lambda: torch.vmap(lambda row: (row * x).sum())(data), "torch.func"),
@@ -225,6 +235,19 @@ def test_a_bypass_is_right_or_says_why_not(mesh):
     ]:
         with pytest.raises(RuntimeError, match=words):
             action()
+
+
+@on_mesh((2,))
+def test_methods_called_through_the_base_class(mesh):
+    def program(put):
+        x, seen = torch.Tensor.requires_grad_(put(torch.randn(4), "x")), []
+        hidden = x * x
+        torch.Tensor.retain_grad(hidden)
+        torch.Tensor.register_hook(x, seen.append)
+        torch.Tensor.backward(hidden, torch.ones(4))
+        return [seen, hidden.grad, torch.Tensor.tolist(x)]
+
+    same_as_one_device(mesh, program)
 
 
 @on_mesh((2,))

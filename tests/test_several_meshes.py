@@ -3,6 +3,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
 from compare import Traffic, assert_same, putter, same_as_one_device
@@ -61,6 +62,18 @@ def test_ranks_outside_follow_shapes_draws_writes_and_autocast(mesh):
         total += (x * gain).sum(0)
         (picked.square().sum() + F.rrelu(x, training=True).sum() + total.prod() + low.float().sum()).backward()
         return [picked, x.nonzero(), torch.unique(x.round()), low, total, x.grad, gain.grad, torch.rand(3)]
+
+    same_as_one_device(mesh[1], program)
+
+
+@on_mesh((2, 2))
+def test_ranks_outside_follow_a_recomputed_shape_that_changes(mesh):
+    def program(put):
+        x, gain = put(torch.arange(6.0), "y"), torch.ones(6, requires_grad=True)
+        for least in (1, 3):
+            picked = checkpoint(lambda t, least=least: t[t > least].square(), x * gain, use_reentrant=False)
+            picked.sum().backward()
+        return gain.grad
 
     same_as_one_device(mesh[1], program)
 

@@ -60,8 +60,10 @@ def assign(x: Tensor, index: Any, value: Any) -> None:
     items = spelled_out(index, x.ndim)
     view = x if all(item == slice(None) for item in items) else x[tuple(map(_as_slice, items))]
     if not isinstance(value, Tensor):
-        view.fill_(value)
-        return
+        if 0 not in view.stride():
+            view.fill_(value)
+            return
+        value = view.new_full((), value)  # assignment refuses broadcast dims, which `fill_` would take
     kept = [item is None or type(item) is slice for item in items]
     if value.ndim > sum(kept):
         value = value.view(value.shape[value.ndim - sum(kept) :])

@@ -25,7 +25,8 @@ def _only_casts(call: Call) -> bool:
     inputs = leaves(Tensor, (call.args, {**call.kwargs, "out": None}))
     usual = {tensor.dtype for tensor in inputs} | {torch.int64, torch.bool, call.kwargs.get("dtype")}
     is_pointwise = any(entry.function is pointwise for entry in table.entries_of(call.op.spelling.key))
-    return is_pointwise or all(out.dtype in usual for out in leaves(Tensor, call.kwargs["out"]))
+    casts = is_pointwise and call.op.spelling.key not in ("complex", "polar")  # these two insist on one dtype
+    return casts or all(out.dtype in usual for out in leaves(Tensor, call.kwargs["out"]))
 
 
 def run_with_out(call: Call) -> Any:

@@ -290,8 +290,9 @@ def _bound(func: Callable[..., Any]) -> Callable[..., Any]:
 
 
 # Bound on the class, a method skips torch's search for overrides, which costs as much as a small op.
+# Not `__getitem__`: it would make a 0-d tensor look like a sequence to `torch.tensor([x])`.
 _HOT_METHODS = """
-    __add__ __sub__ __mul__ __truediv__ __neg__ __matmul__ __getitem__ add add_ addcdiv_ addcmul_ contiguous div
+    __add__ __sub__ __mul__ __truediv__ __neg__ __matmul__ add add_ addcdiv_ addcmul_ contiguous div
     expand lerp_ mean mul mul_ permute pow reshape rsqrt sqrt sum to transpose unsqueeze view
 """
 for _name in _HOT_METHODS.split():

@@ -26,6 +26,7 @@ from shardwise._tensor.call import Call
 
 _T = TypeVar("_T")
 _followed: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[Tensor, Tensor]] = weakref.WeakKeyDictionary()
+_calls_in_backward: dict[tuple[int, ...], collections.Counter[str]] = {}
 _serials: collections.Counter[tuple[int, ...]] = collections.Counter()
 # By op: what ranks outside run in its place, where torch's kernel for tensors without values refuses valid calls.
 substitutes: dict[object, Callable[..., Any]] = {}
@@ -137,11 +138,17 @@ def _next_notice(grid: Grid, *call: object) -> tuple[str, int | None]:
     if staging.current is not None and (key := staging.current.notice_key(grid, call[0])) is not None:
         return key, world.world_size() - len(grid.ranks)
     readers = None
-    # Ranks outside may recompute less of a checkpoint than those inside, so calls in backward cannot be counted.
+    # Ranks outside may recompute less of a checkpoint than those inside, so backward counts each kind apart.
     if _internals.current_graph_task() < 0:
         _serials[grid.ranks] += 1
-        call, readers = (_serials[grid.ranks],), world.world_size() - len(grid.ranks)
-    return "report/" + hashlib.sha256(repr((grid.ranks, call)).encode()).hexdigest()[:24], readers
+        _calls_in_backward.pop(grid.ranks, None)
+        call, readers = (), world.world_size() - len(grid.ranks)
+    else:
+        earlier = _calls_in_backward.setdefault(grid.ranks, collections.Counter())
+        earlier[repr(call)] += 1
+        call = (*call, earlier[repr(call)])
+    name = repr((grid.ranks, _serials[grid.ranks], call))
+    return "report/" + hashlib.sha256(name.encode()).hexdigest()[:24], readers
 
 
 def tell_outsiders(grid: Grid, topic: str, value: _T | None) -> _T:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from shardwise import _internals
@@ -57,6 +59,19 @@ def _can_take_data(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     return all(isinstance(tensor, DistTensor) for tensor in args)
 
 
+@handler(
+    "requires_grad retain_grad tolist numpy Tensor.backward Tensor.register_hook "
+    "Tensor.register_post_accumulate_grad_hook"
+)
+def _own_method(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`Tensor.method(x)` means what `x.method()` does."""
+    if func.__name__ == "__get__":
+        return args[0].requires_grad
+    if not isinstance(args[0], DistTensor):  # only its seed or inputs are
+        return _internals.run_body(func, DistTensor, args, kwargs)
+    return getattr(args[0], func.__name__.split(".")[0])(*args[1:], **kwargs)
+
+
 @handler("_base")
 def _no_base(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
     """Views are tracked on the blocks."""
@@ -81,6 +96,21 @@ def _no_raw_memory(what: str) -> RuntimeError:
 )
 def _refuse_raw_memory(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     raise _no_raw_memory(func.__name__)
+
+
+def _guarded(to_dlpack: Any) -> Any:
+    """This function never asks its argument, and would hand out a null pointer."""
+
+    @functools.wraps(to_dlpack)
+    def export(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(tensor, DistTensor):
+            raise _no_raw_memory("to_dlpack")
+        return to_dlpack(tensor, *args, **kwargs)
+
+    return export
+
+
+torch.to_dlpack = torch.utils.dlpack.to_dlpack = _guarded(torch.utils.dlpack.to_dlpack)
 
 
 @handler("cuda_array_interface")
