@@ -67,7 +67,7 @@ def main() -> None:
     microbatches = list(torch.randint(workload.VOCABULARY, shape).to(device))
     steps = {BASE: on_first_rank(workload.build_llama(options.hidden).to(device), microbatches)}
     steps |= {name: pipelined(workload.build_llama(options.hidden), microbatches, name) for name in ("1f1b", "gpipe")}
-    results = timing.interleave(steps, options.rounds, device)
+    results = timing.interleave(steps, options.rounds, device, warmup=1)  # a step is many passes already
     if sw.rank() == 0:
         difference = timing.check_losses(results, BASE)
         print(f"Llama, hidden {options.hidden}, {workload.LAYERS} layers, micro-batches {' x '.join(map(str, shape))}")

@@ -21,12 +21,14 @@ class Series:
     losses: list[float] = dataclasses.field(default_factory=list)
 
 
-def interleave(steps: Mapping[str, Callable[[], torch.Tensor]], rounds: int, device: torch.device) -> dict[str, Series]:
+def interleave(
+    steps: Mapping[str, Callable[[], torch.Tensor]], rounds: int, device: torch.device, warmup: int = WARMUP_ROUNDS
+) -> dict[str, Series]:
     """Call on all ranks. A step's time is that of its slowest rank."""
     results = {name: Series() for name in steps}
     # Every order in turn, so that none always inherits the same neighbour's caches.
     orders = itertools.cycle(itertools.permutations(steps))
-    for order in itertools.islice(orders, WARMUP_ROUNDS + rounds):
+    for order in itertools.islice(orders, warmup + rounds):
         for name in order:
             dist.all_reduce(torch.zeros(1))
             start = time.perf_counter()
@@ -37,7 +39,7 @@ def interleave(steps: Mapping[str, Callable[[], torch.Tensor]], rounds: int, dev
             dist.all_reduce(seconds, dist.ReduceOp.MAX)
             results[name].seconds.append(seconds.item())
             results[name].losses.append(loss.item())
-    return {name: Series(series.seconds[WARMUP_ROUNDS:], series.losses) for name, series in results.items()}
+    return {name: Series(series.seconds[warmup:], series.losses) for name, series in results.items()}
 
 
 def check_losses(results: Mapping[str, Series], base: str) -> float:
