@@ -3,9 +3,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: test lint demo bench
+.PHONY: test test-all lint demo bench
 
 test: $(INSTALLED)
+	$(BIN)/python -m pytest -q -m "not slow" $(ARGS)
+
+test-all: $(INSTALLED)
 	$(BIN)/python -m pytest -q $(ARGS)
 
 lint: $(INSTALLED)

@@ -1,7 +1,9 @@
 """Tensor methods, and what bypasses dispatch."""
 
 import copy
+import gc
 import io
+import time
 import weakref
 
 import numpy
@@ -276,5 +278,13 @@ def test_tensors_die_without_the_garbage_collector(mesh):
     tensors = [x.t() @ x, x[3], x * 2]
     tensors.append(tensors[-1] @ tensors[-1])
     storages = [weakref.ref(tensor._local.untyped_storage()) for tensor in tensors]
-    del tensors
-    assert [storage() for storage in storages] == [None] * 4
+    deadline = time.monotonic() + 30
+    gc.disable()
+    try:
+        del tensors
+        # gloo's worker thread lets go of a buffer only after it has reported the collective as done.
+        while any(storage() is not None for storage in storages) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        assert [storage() for storage in storages] == [None] * 4
+    finally:
+        gc.enable()

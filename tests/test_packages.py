@@ -8,6 +8,8 @@ import shardwise
 SOURCE = pathlib.Path(shardwise.__file__).parent
 TOP_DOWN = [
     "_cli",
+    "hf",
+    "_tools",
     "_parallel",
     "_checkpoint",
     "_ops",

@@ -66,3 +66,17 @@ __all__ = [
 ]
 
 _internals.run_eagerly(*(globals()[name] for name in __all__))
+
+_LATER = {
+    "dry_run": "_tools.dry_run",
+    "full_state_dict": "_checkpoint.full_state",
+    "show": "_tools.show",
+    "trace": "_tools.trace",
+    "verify": "_tools.verify",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LATER:
+        raise AttributeError(f"module 'shardwise' has no attribute {name!r}")
+    return getattr(__import__(f"shardwise.{_LATER[name]}", fromlist=[name]), name)

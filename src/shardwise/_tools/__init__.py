@@ -1,0 +1,1 @@
+"""Ways to see what a program does: trace, show, verify and dry runs."""
