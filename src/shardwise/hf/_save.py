@@ -1,0 +1,123 @@
+"""Rank 0 runs the libraries' own saving code, and fetches each tensor from the others when its turn comes."""
+
+from __future__ import annotations
+
+import functools
+import os
+import pathlib
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Mapping
+from typing import Any
+from unittest import mock
+
+from torch import Tensor
+from transformers import PreTrainedModel, modeling_utils
+
+from shardwise._checkpoint import files, weights
+from shardwise._checkpoint.full_state import agreed_state
+from shardwise._comm import world
+from shardwise._comm.mesh import ProcessMesh
+from shardwise._comm.together import gather_from_all, together
+from shardwise._tensor.create import reshard
+from shardwise._tensor.dist_tensor import DistTensor
+from shardwise.hf import _deferred
+from shardwise.hf._deferred import Deferred
+
+_CARD = "README.md"
+_WEIGHTS = re.compile(r"model(\.(?P<variant>[^.]+?))?(-\d{5}-of-\d{5})?\.safetensors(\.index(\.(?P<late>.+))?\.json)?")
+
+
+def save(model: Any, folder: Any, arguments: dict[str, Any]) -> None:
+    peft = sys.modules.get("peft")
+    if not isinstance(model, PreTrainedModel) and not (peft and isinstance(model, peft.PeftModel)):
+        raise ValueError(
+            f"save_pretrained takes a model of transformers or peft, not a {type(model).__name__}; "
+            "use shardwise.save or shardwise.full_state_dict for others"
+        )
+    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+        raise ValueError(f"save_pretrained takes the path of a folder, not {folder!r}")
+    for key, value in (("state_dict", None), ("is_main_process", True), ("safe_serialization", True)):
+        if arguments.pop(key, value) is not value:
+            raise ValueError(f"save_pretrained writes the model's own weights as safetensors; leave {key}= out")
+    state = agreed_state(model, "shardwise.hf.save_pretrained")
+    with _deferred.reading():
+        together(lambda: _lead(model, state, pathlib.Path(folder), arguments) if world.rank() == 0 else _serve(state))
+
+
+def _serve(state: Mapping[str, Any]) -> None:
+    while (name := gather_from_all(None)[0]) is not None:
+        _on_first_rank(state[name])
+
+
+def _on_first_rank(tensor: DistTensor) -> Tensor:
+    return reshard(tensor.detach(), ProcessMesh([0]), [None] * tensor.ndim)._local
+
+
+def _fetch(name: str, tensor: Tensor) -> Tensor:
+    if isinstance(tensor, DistTensor):
+        gather_from_all(name)
+        tensor = _on_first_rank(tensor)
+    return files.on_host(tensor)
+
+
+def _lead(model: Any, state: Mapping[str, Any], folder: pathlib.Path, arguments: dict[str, Any]) -> None:
+    try:
+        lazy = {
+            id(value): _deferred.deferred(
+                value.shape, value.dtype, _deferred.from_whole(functools.partial(_fetch, name, value))
+            )
+            for name, value in state.items()
+            if isinstance(value, Tensor)
+        }
+        _write(model, {name: lazy.get(id(value), value) for name, value in state.items()}, folder, arguments)
+    finally:
+        gather_from_all(None)
+
+
+def _write(model: Any, state: dict[str, Any], folder: pathlib.Path, arguments: dict[str, Any]) -> None:
+    """A failure leaves what the folder held."""
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file; give save_pretrained a folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as hidden:
+        staging = pathlib.Path(hidden, folder.resolve().name or "model")  # the name is that of a pushed repository
+        staging.mkdir()
+        if (folder / _CARD).is_file():
+            shutil.copyfile(folder / _CARD, staging / _CARD)  # peft updates the card that it finds
+        if isinstance(model, PreTrainedModel):
+            library, arguments = modeling_utils, {"max_shard_size": weights.FILE_BYTES, **arguments}
+        else:
+            library = sys.modules["peft.peft_model"]
+        with mock.patch.object(library, "safe_save_file", _write_file):
+            model.save_pretrained(str(staging), state_dict=state, **arguments)
+        _publish(staging, folder)
+
+
+def _write_file(tensors: Mapping[str, Tensor], file: str, metadata: object = None) -> None:
+    lazy = {
+        name: weights.Weight(value.dtype, tuple(value.shape), value.whole if isinstance(value, Deferred) else value.cpu)
+        for name, value in tensors.items()
+    }
+    weights.write_weights(lazy, pathlib.Path(file))
+
+
+def _publish(staging: pathlib.Path, folder: pathlib.Path) -> None:
+    written = [path.relative_to(staging) for path in staging.rglob("*") if path.is_file()]
+    for path in written:
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        os.replace(staging / path, folder / path)
+    # Loaders prefer a single file to an index, so one from an earlier save would hide this one.
+    variants = {_variant_of(path.name) for path in written} - {None}
+    for old in folder.iterdir():
+        if _variant_of(old.name) in variants and pathlib.Path(old.name) not in written:
+            old.unlink()
+    files.sync(folder)
+
+
+def _variant_of(name: str) -> str | None:
+    """None for a file that holds no weights of a model."""
+    found = _WEIGHTS.fullmatch(name)
+    return None if found is None else found["variant"] or found["late"] or ""
