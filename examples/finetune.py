@@ -36,10 +36,9 @@ def train(
 ) -> report.Run:
     """The same loop for one device and for a mesh."""
     model, optimizer, losses = state["model"].train(), state["optimizer"], state["losses"]
-    traffic = report.Traffic()
+    last_step = sw.trace()
     for ids in tqdm(state["loader"], desc=label, unit="step", initial=len(losses), disable=sw.rank() != 0):
-        traffic.counts.clear()
-        with traffic:
+        with sw.trace() as last_step:
             if pipeline is None:
                 loss = loss_of(model, ids.to(sw.device()))
                 loss.backward()
@@ -50,7 +49,7 @@ def train(
             optimizer.zero_grad()
         losses.append(loss.item())
         after_step()
-    return report.measure(losses, optimizer, traffic)
+    return report.measure(losses, optimizer, last_step.records)
 
 
 def training_state(model: torch.nn.Module, loader: Any) -> dict[str, Any]:

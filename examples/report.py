@@ -3,14 +3,13 @@
 import collections
 import resource
 import sys
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any, TypedDict
 
 import torch
 import torch.distributed as dist
 
 import shardwise as sw
-from shardwise._comm.observer import Collective, Observer
 
 
 class Run(TypedDict):
@@ -20,16 +19,9 @@ class Run(TypedDict):
     collectives: list[tuple[str, int, int]]  # kind, bytes of each, count
 
 
-class Traffic(Observer):
-    def __init__(self) -> None:
-        self.counts: collections.Counter[tuple[str, int]] = collections.Counter()
-
-    def collective(self, event: Collective, run: Callable[[], Any]) -> Any:
-        self.counts[event.kind, event.nbytes] += 1
-        return run()
-
-
-def measure(losses: list[float], optimizer: torch.optim.Optimizer, traffic: Traffic) -> Run:
+def measure(losses: list[float], optimizer: torch.optim.Optimizer, records: Iterable[Any]) -> Run:
+    """`records` are those of a trace."""
+    counts = collections.Counter((record.kind, record.nbytes) for record in records)
     tensors = [tensor for parameter, state in optimizer.state.items() for tensor in (parameter, *state.values())]
     tensors = [t for t in tensors if not isinstance(t, sw.DistTensor) or t.process_mesh.coordinate is not None]
     blocks = [tensor.local() if isinstance(tensor, sw.DistTensor) else tensor for tensor in tensors]
@@ -37,7 +29,7 @@ def measure(losses: list[float], optimizer: torch.optim.Optimizer, traffic: Traf
         losses=losses,
         state_bytes=sum(block.untyped_storage().nbytes() for block in blocks),
         peak_bytes=peak_bytes(),
-        collectives=[(kind, size, count) for (kind, size), count in traffic.counts.most_common()],
+        collectives=[(kind, size, count) for (kind, size), count in counts.most_common()],
     )
 
 

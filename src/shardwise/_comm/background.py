@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise._comm import world
+from shardwise._comm import observer, world
 from shardwise._comm.collectives import Ranks, _all_gather, _movable, _reduce_scatter, _run
 
 
@@ -32,6 +32,7 @@ def _start(kind: str, ranks: Ranks, call: Callable[..., Any], written: Tensor, *
 
     if written.numel() and len(ranks) > 1:
         _run(kind, ranks, begin, written, *read)
+        return observer.awaited(kind, wait)
     return wait
 
 

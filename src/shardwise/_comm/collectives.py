@@ -54,7 +54,7 @@ def _run(kind: str, ranks: Ranks, call: Callable[..., Any], written: Tensor, *re
 
     if isinstance(written, FakeTensor):
         return
-    if observer.active:
+    if observer.active or observer.is_profiling():
         observer.observed(observer.Collective(kind, ranks, max(t.nbytes for t in (written, *read))), run)
     else:
         run()

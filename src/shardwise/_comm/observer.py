@@ -6,6 +6,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from torch import Tensor
+from torch.autograd import profiler
+
 from shardwise._layout.layout import Layout
 
 _T = TypeVar("_T")
@@ -13,6 +16,7 @@ _Self = TypeVar("_Self", bound="Observer")
 
 # Not per thread: the backward pass of CUDA tensors runs on other threads.
 active: list[Observer] = []
+CAUSE = "shardwise_cause"  # a key in the metadata of autograd nodes
 
 
 class OpCall(NamedTuple):
@@ -39,8 +43,25 @@ class Gather(NamedTuple):
     is_fallback: bool
 
 
+class Load(NamedTuple):
+    """One tensor in a collective."""
+
+    source: Layout
+    target: Layout
+    cause: object = None  # from `current_cause`, if the tensor has waited for its turn
+    block: Tensor | None = None  # of a parameter that is gathered
+
+
+class Cargo(NamedTuple):
+    """What the collectives of one step carry. The functions that run them see only buffers."""
+
+    loads: Sequence[Load]
+    nbytes: int | None = None  # of all ranks' rows, where a backend may leave out this rank's own
+    is_gradient: bool = False  # for those that travel outside the autograd engine
+
+
 class Observer:
-    """Watches while it is entered. `op` and `collective` must call `run` once and return its result."""
+    """Watches while it is entered. A method that is given `run` must call it once and return its result."""
 
     def op(self, call: OpCall, run: Callable[[], _T]) -> _T:
         return run()
@@ -55,6 +76,17 @@ class Observer:
     def gather(self, event: Gather) -> None:
         pass
 
+    def cargo(self, cargo: Cargo, run: Callable[[], _T]) -> _T:
+        return run()
+
+    def in_background(self, wait: Callable[[], None]) -> Callable[[], None]:
+        """The latest collective has only been started. Returns what to call in place of `wait`."""
+        return wait
+
+    def cause(self) -> object:
+        """What a collective that began now would be put down to, if this observer keeps track."""
+        return None
+
     def __enter__(self: _Self) -> _Self:
         active.append(self)
         return self
@@ -63,7 +95,19 @@ class Observer:
         active.remove(self)
 
 
+def is_profiling() -> bool:
+    return profiler._is_profiler_enabled
+
+
+def named(label: str, run: Callable[[], _T]) -> _T:
+    """Call `run` as a range of `torch.profiler`."""
+    with profiler.record_function(label):
+        return run()
+
+
 def observed(event: OpCall | Collective, run: Callable[[], _T]) -> _T:
+    if isinstance(event, Collective) and is_profiling():
+        run = functools.partial(named, f"shardwise::{event.kind}", run)
     for observer in reversed(active):
         watch: Callable[..., _T] = observer.op if isinstance(event, OpCall) else observer.collective
         run = functools.partial(watch, event, run)
@@ -81,3 +125,28 @@ def run_plain(func: Callable[..., Any], kernel: Callable[..., _T], args: Sequenc
 def announce(event: Gather) -> None:
     for observer in active:
         observer.gather(event)
+
+
+def carrying(cargo: Cargo, run: Callable[[], _T]) -> _T:
+    for observer in reversed(active):
+        run = functools.partial(observer.cargo, cargo, run)
+    return run()
+
+
+def awaited(kind: str, wait: Callable[[], None]) -> Callable[[], None]:
+    """Call straight after starting a collective in the background."""
+    if is_profiling():
+        wait = functools.partial(named, f"shardwise::wait_for_{kind}", wait)
+    for observer in reversed(active):
+        wait = observer.in_background(wait)
+    return wait
+
+
+def current_cause() -> object:
+    return next((cause for observer in active if (cause := observer.cause()) is not None), None)
+
+
+def note_cause(result: Tensor) -> None:
+    """For a result whose node may communicate in backward."""
+    node: Any = result.grad_fn
+    node.metadata[CAUSE] = current_cause()

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from shardwise._comm import background
+from shardwise._comm import background, observer
 from shardwise._comm.collectives import Ranks
 from shardwise._layout.cut import keep_axes
 from shardwise._layout.grid import Coordinate
@@ -19,6 +20,8 @@ from shardwise._reshard.pieces import Piece, shared_piece
 from shardwise._reshard.plan import plan_reshard
 from shardwise._reshard.run import my_coordinate, my_peers, route
 
+_T = TypeVar("_T")
+
 
 class Division(NamedTuple):
     """How `ranks` divide a block of `shape` among them. A single rank has it all."""
@@ -27,6 +30,8 @@ class Division(NamedTuple):
     position: int  # this rank's
     shape: tuple[int, ...]
     pieces: tuple[Piece, ...]
+    coarse: Layout
+    fine: Layout
 
     @property
     def mine(self) -> Piece:
@@ -43,7 +48,7 @@ def _division(coarse: Layout, fine: Layout, place: Coordinate) -> Division:
     axes = sorted(fine.cut_axes - coarse.cut_axes)
     block, peers = coarse.block(place), fine.grid.peers(place, axes)
     pieces = tuple(shared_piece(block, fine.block(peer)) for peer in peers)
-    return Division(my_peers(fine.grid, axes), peers.index(place), coarse.local_shape(place), pieces)
+    return Division(my_peers(fine.grid, axes), peers.index(place), coarse.local_shape(place), pieces, coarse, fine)
 
 
 class Summation:
@@ -53,7 +58,8 @@ class Summation:
         self.terms, self.goal, self.order = terms, goal, order
         self.as_term = route(arriving, terms)
         self.division = division(terms, goal)
-        self.replicas = my_peers(goal.grid, sorted(set(terms.partial) - goal.cut_axes))
+        self.scattered = goal.with_partial(set(terms.partial) - goal.cut_axes)
+        self.replicas = my_peers(goal.grid, self.scattered.partial)
         self.scatters = len(self.division.ranks) > 1
         self.participants = goal.grid, self.division.ranks, self.replicas
 
@@ -83,7 +89,9 @@ def _longest_row(divisions: Sequence[Division]) -> int:
 
 
 def start_sums(
-    items: Sequence[tuple[Summation, Sequence[Tensor]]], allocate: Callable[[int], Tensor]
+    items: Sequence[tuple[Summation, Sequence[Tensor]]],
+    allocate: Callable[[int], Tensor],
+    causes: Sequence[object] = (),
 ) -> Callable[[], Callable[[], list[Tensor]]]:
     """Sum each item's terms over the ranks, into a flat buffer from `allocate`. All have the same participants.
 
@@ -100,10 +108,19 @@ def start_sums(
                 slot.add_(piece.read(term))
 
     mine = allocate(_longest_row([way.division for way in ways]))
-    scattered = background.start_scattered_sum(fill, mine, first.division.ranks)
+
+    def started(start: Callable[[], _T], layouts: Callable[[Summation], tuple[Layout, Layout]], rows: int) -> _T:
+        if not observer.active:
+            return start()
+        loads = [observer.Load(*layouts(way), cause) for way, cause in itertools.zip_longest(ways, causes)]
+        return observer.carrying(observer.Cargo(loads, rows * mine.nbytes, is_gradient=True), start)
+
+    scatter = functools.partial(background.start_scattered_sum, fill, mine, first.division.ranks)
+    scattered = started(scatter, lambda way: (way.terms, way.scattered), len(first.division.ranks))
 
     def start_all_reduce() -> Callable[[], list[Tensor]]:
-        summed = background.start_sum(scattered(), first.replicas)
+        reduce = functools.partial(background.start_sum, scattered(), first.replicas)
+        summed = started(reduce, lambda way: (way.scattered, way.goal), 1)
         # `.data` gives each sum a version counter of its own.
         return lambda: [slot.data for slot in _slots(summed(), [way.division.mine for way in ways], orders)]
 
@@ -124,7 +141,13 @@ def start_gathers(shares: Sequence[Share], dtype: torch.dtype) -> Callable[[Sequ
     mine = shares[0].values.new_empty(_longest_row(divisions), dtype=dtype)
     for slot, share in zip(_slots(mine, [each.mine for each in divisions], orders), shares, strict=True):
         slot.copy_(share.values)
-    gathered = background.start_gather(mine, divisions[0].ranks)
+    start = functools.partial(background.start_gather, mine, divisions[0].ranks)
+    if observer.active:
+        loads = [observer.Load(share.division.fine, share.division.coarse, block=share.values) for share in shares]
+        start = functools.partial(
+            observer.carrying, observer.Cargo(loads, len(divisions[0].ranks) * mine.nbytes), start
+        )
+    gathered = start()
 
     def write(blocks: Sequence[Tensor]) -> None:
         for peer, row in enumerate(gathered()):

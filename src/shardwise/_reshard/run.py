@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._comm import collectives, world
+from shardwise._comm import collectives, observer, world
 from shardwise._internals import as_new
 from shardwise._layout.grid import Coordinate, Grid
 from shardwise._layout.layout import Layout
@@ -96,15 +96,20 @@ class _BoundStep:
         if kind == "mask":
             is_first = not any(self.coordinate[axis] for axis in self.step.axes)
             return (block, owned) if is_first else (torch.zeros_like(block), True)
-        if kind == "all_reduce":
-            block = block if owned else in_order(block, order, copy=True)
-            collectives.all_reduce(block, self.ranks, self.step.op or "sum")
-            return block, True
         if kind == "slice":
             piece = self.sends[0].read(block)
             return (self._assemble([piece], order), True) if self.is_padded else (piece, False)
-        exchange = {"all_gather": self._all_gather, "reduce_scatter": self._reduce_scatter}.get(kind, self._all_to_all)
-        return exchange(block, order), True
+        if kind == "all_reduce" and not owned:
+            block = in_order(block, order, copy=True)
+        communicate = _COLLECTIVES[kind]
+        if observer.active:
+            cargo = observer.Cargo([observer.Load(self.step.source, self.step.target)])
+            return observer.carrying(cargo, functools.partial(communicate, self, block, order)), True
+        return communicate(self, block, order), True
+
+    def _all_reduce(self, block: Tensor, order: Order | None) -> Tensor:
+        collectives.all_reduce(block, self.ranks, self.step.op or "sum")
+        return block
 
     def _all_gather(self, block: Tensor, order: Order | None) -> Tensor:
         mine, sizes = self.sends[self.position].read(block), [piece.numel for piece in self.receives]
@@ -154,6 +159,14 @@ class _BoundStep:
             total = functools.reduce(_COMBINE[op or "sum"], found)
             piece.write(result, total / len(found) if op == "avg" else total)
         return result
+
+
+_COLLECTIVES = {
+    "all_reduce": _BoundStep._all_reduce,
+    "all_gather": _BoundStep._all_gather,
+    "reduce_scatter": _BoundStep._reduce_scatter,
+    "all_to_all": _BoundStep._all_to_all,
+}
 
 
 def _padded(flat: Tensor, length: int) -> Tensor:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._comm import pairs, world
+from shardwise._comm import observer, pairs, world
 from shardwise._internals import current_graph_task, fake_empty
 from shardwise._layout.grid import Coordinate
 from shardwise._layout.layout import Layout
@@ -90,7 +90,8 @@ def transfer(
     )
     arrived = {peer: _real_empty((piece.numel,), block) for peer, piece in receives.items() if peer != me}
     leaving = {peer: piece.read(block).reshape(-1) for peer, piece in sends.items() if peer != me}
-    pairs.send_and_receive(leaving, arrived, serial)
+    cargo = observer.Cargo([observer.Load(source, target)])
+    observer.carrying(cargo, functools.partial(pairs.send_and_receive, leaving, arrived, serial))
     for peer, piece in receives.items():
         piece.write(result, sends[me].read(block) if peer == me else arrived[peer].view(piece.shape))
     return result

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from shardwise import _internals
-from shardwise._comm import world
+from shardwise._comm import observer, world
 from shardwise._layout.strides import Order, dense_strides
 from shardwise._reshard.batched import Summation, start_sums, summation
 from shardwise._reshard.transfer import absent_block
@@ -45,6 +45,7 @@ class _Bucket:
         self.dtype, self.device, self.nbytes, self.length = dtype, device, 0.0, 0
         self.items: list[tuple[Summation, list[Tensor]]] = []
         self.receivers: list[Deliver] = []
+        self.causes: list[object] = []
         self.home: Any = keeper.untyped_storage() if keeper is not None and keeper.is_cpu else None
         kept, idle = getattr(self.home, "shardwise_bucket", (None, 0))
         is_free = kept is not None and kept.dtype is dtype and _internals.holders_of_storage(kept) == idle
@@ -58,6 +59,7 @@ class _Bucket:
             terms = [functools.reduce(Tensor.add_, terms[1:], slot.copy_(terms[0]))]
         self.items.append((way, terms))
         self.receivers.append(deliver)
+        self.causes.append(observer.current_cause() if observer.active else None)
         self.nbytes += way.terms.mean_block * self.dtype.itemsize
 
     def allocate(self, length: int) -> Tensor:
@@ -96,7 +98,7 @@ class _Traffic:
         scatters = bucket.items[0][0].scatters
         if scatters:
             self._end_scattering()  # which frees its buffers
-        self.scattering.appendleft((start_sums(bucket.items, bucket.allocate), bucket.receivers))
+        self.scattering.appendleft((start_sums(bucket.items, bucket.allocate, bucket.causes), bucket.receivers))
         if not scatters:
             self._advance()
 
@@ -239,6 +241,8 @@ def used(
         destination = _Destination(source, move, may_wait)
         inlet = _inlets[key] = _post(_collect(block, destination), destination, values.shape, values.dtype)
         _internals.schedule(inlet.grad_fn, first=True)
+    if observer.active:
+        observer.note_cause(inlet)
     result: Tensor = _use(inlet, values.detach, move.zeros_for_none)
     return result
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from shardwise import _internals
-from shardwise._comm import collectives
+from shardwise._comm import collectives, observer
 from shardwise._layout.layout import Layout
 from shardwise._reshard.run import my_peers
 from shardwise._tensor.moves import plain_move
@@ -38,18 +38,25 @@ class Pending:
 
     def __init__(self, block: Tensor, layout: Layout) -> None:
         self.values: Tensor | None = block.data  # not a write that autograd should see
-        self.ranks, self.op = my_peers(layout.grid, layout.partial), layout.op
+        self.layout, self.ranks, self.op = layout, my_peers(layout.grid, layout.partial), layout.op
 
     def resolve(self) -> None:
         if self.values is not None:
             with _writable(self.values):
-                collectives.all_reduce(self.values, self.ranks, self.op)
+                _all_reduce(self.values, [self])
             self.values = None
 
     def update(self, tensor: DistTensor) -> None:
         """Take note if the reduction was done through another view. It never communicates."""
         if self.values is None:
             tensor._spec, tensor._link = tensor._spec.with_layout(tensor._spec.layout.reduced()), None
+
+
+def _all_reduce(values: Tensor, links: Sequence[Pending]) -> None:
+    if not observer.active:
+        return collectives.all_reduce(values, links[0].ranks, links[0].op)
+    cargo = observer.Cargo([observer.Load(link.layout, link.layout.reduced()) for link in links])
+    observer.carrying(cargo, lambda: collectives.all_reduce(values, links[0].ranks, links[0].op))
 
 
 def resolve_together(links: Sequence[Pending]) -> None:
@@ -66,7 +73,7 @@ def resolve_together(links: Sequence[Pending]) -> None:
             first.resolve()
             continue
         flat = torch.cat([values.reshape(-1) for _, values in batch])
-        collectives.all_reduce(flat, first.ranks, first.op)
+        _all_reduce(flat, [link for link, _ in batch])
         for (link, values), total in zip(batch, flat.split([values.numel() for _, values in batch]), strict=True):
             with _writable(values):
                 values.copy_(total.view(values.shape))

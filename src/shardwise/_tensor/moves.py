@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from shardwise import _internals
+from shardwise._comm import observer
 from shardwise._layout.layout import Layout
 from shardwise._layout.strides import Order
 from shardwise._reshard.run import route
@@ -46,6 +47,8 @@ _reshard = _internals.native_apply(Reshard)
 def carried(block: Tensor, carry: Carry, back: Carry, ahead: Carry, zeros_for_none: bool = True) -> Tensor:
     if block.requires_grad and torch.is_grad_enabled():
         moved: Tensor = _reshard(block, carry, back, ahead, zeros_for_none)
+        if observer.active:
+            observer.note_cause(moved)
         return moved
     return carry(block.detach())
 

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from shardwise import _internals
-from shardwise._comm import collectives, notices, together, world
+from shardwise._comm import collectives, notices, observer, together, world
 from shardwise._comm.pairs import Label, Mailbox, PeerStopped
 from shardwise._layout.grid import Grid
 from shardwise._layout.layout import Layout
@@ -28,6 +29,7 @@ from shardwise._tensor.dist_tensor import DistTensor, block_of, wrap
 from shardwise._tensor.links import settle, stamp_of
 from shardwise._tensor.spec import Spec
 
+_T = TypeVar("_T")
 _SECONDS_FOR_A_STAGE_TO_FAIL = 20.0
 
 
@@ -37,11 +39,19 @@ class _Crossing:
 
     peer: int
     label: Label
+    load: observer.Load
     root: Tensor | None = None  # on the sender
     gradient: Tensor | None = None  # on the receiver
 
     def collect(self, gradient: Tensor) -> None:
         self.gradient = gradient if self.gradient is None else self.gradient + gradient
+
+    def forth(self, mail: Callable[..., _T], *args: Any) -> _T:
+        return observer.carrying(observer.Cargo([self.load]), functools.partial(mail, self.peer, self.label, *args))
+
+    def back(self, mail: Callable[..., _T], *args: Any) -> _T:
+        cargo = observer.Cargo([self.load._replace(source=self.load.target, target=self.load.source)], is_gradient=True)
+        return observer.carrying(cargo, functools.partial(mail, self.peer, self.label, *args))
 
 
 @dataclasses.dataclass
@@ -146,17 +156,19 @@ class Step(Scope):
         current.transfers += 1
         checksum = zlib.crc32(repr((spec.layout, spec.dtype, is_tracked)).encode())
         label = Label(current.index, current.transfers, checksum)
+        load = observer.Load(spec.layout, target, observer.current_cause())
         if stages.mine == holder:
             # A copy, as the block may be changed in place while it is on its way.
             sent = in_order(block if is_tracked else block.detach(), None, copy=True)
-            self._mailbox.send(stages.partners[stage], label, sent)
+            crossing = _Crossing(stages.partners[stage], label, load, root=sent)
+            crossing.forth(self._mailbox.send, sent)
             if is_tracked:
-                current.sent.append(_Crossing(stages.partners[stage], label, root=sent))
+                current.sent.append(crossing)
         if stages.mine != stage:
             return placeholders.absent(target, spec.order, spec.dtype, block.device, is_tracked)
-        crossing = _Crossing(stages.partners[holder], label)
+        crossing = _Crossing(stages.partners[holder], label, load)
         shape = target.local_shape(my_coordinate(target.grid))
-        arrived = self._mailbox.receive(crossing.peer, label, shape, spec.dtype, block.device)
+        arrived = crossing.forth(self._mailbox.receive, shape, spec.dtype, block.device)
         assert arrived is not None
         arrived = in_order(arrived, spec.order)
         if not is_tracked:
@@ -254,7 +266,7 @@ class Step(Scope):
         for crossing in microbatch.sent:
             root = crossing.root
             assert root is not None
-            gradient = self._mailbox.receive(crossing.peer, crossing.label, root.shape, root.dtype, root.device)
+            gradient = crossing.back(self._mailbox.receive, root.shape, root.dtype, root.device)
             if gradient is not None:
                 roots.append(root)
                 seeds.append(gradient)
@@ -273,7 +285,7 @@ class Step(Scope):
         for crossing in microbatch.received:
             gradient, crossing.gradient = crossing.gradient, None
             sent = None if gradient is None else in_order(gradient, None, copy=True)  # it may alias a `.grad`
-            self._mailbox.send(crossing.peer, crossing.label, sent)
+            crossing.back(self._mailbox.send, sent)
         if is_last and not held_gradients.is_quiet():
             buckets.send_held_gradients()  # if the last micro-batch reached no parameter here
         self._current = _Microbatch(0)

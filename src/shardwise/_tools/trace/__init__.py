@@ -1,0 +1,72 @@
+"""`trace`: every collective of a block of code, with its cause and its cost."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal
+
+from rich.console import RenderableType
+
+from shardwise._comm import world
+from shardwise._tools import display
+from shardwise._tools.trace.recorder import Recorder
+from shardwise._tools.trace.records import Record
+from shardwise._tools.trace.table import Totals
+
+_ROWS = 30
+_KEPT_RECORDS = 100_000
+
+
+def trace() -> Trace:
+    """`with trace() as t:` records this rank's collectives, forward and backward. `print(t)` groups them by cause.
+
+    It does not communicate, so one rank may trace alone. See docs/tracing.md.
+    """
+    return Trace()
+
+
+class Trace(display.Picture):
+    """It may be entered again, and then goes on recording."""
+
+    def __init__(self) -> None:
+        self._recorder = Recorder(self._make_room)
+        self._earlier = Totals()
+        self._is_entered = False
+
+    def __enter__(self) -> Trace:
+        if self._is_entered:
+            raise RuntimeError("this trace is recording already; for a part of the block, make another with trace()")
+        self._is_entered = True
+        self._recorder.__enter__()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._is_entered = False
+        self._recorder.__exit__()
+
+    @property
+    def records(self) -> list[Record]:
+        """One for each collective, in the order of their starts. Only the latest 100,000 are kept."""
+        return [entry.record() for entry in self._recorder.entries]
+
+    def table(self, by: Literal["time", "bytes"] = "time", rows: int | None = None) -> display.Picture:
+        """What `print(t)` shows, in another order or with another number of rows: by default all."""
+        if by not in ("time", "bytes"):
+            raise ValueError(f"a trace is ordered by 'time' or by 'bytes', not by {by!r}")
+        if rows is not None and (type(rows) is not int or rows < 1):
+            raise ValueError(f"rows is {rows!r}; give a number from 1 up, or None for all")
+        return display.Drawn(self._draw, by, rows)
+
+    def _parts(self) -> Sequence[RenderableType]:
+        return self._draw("time", _ROWS)
+
+    def _draw(self, by: str, rows: int | None) -> Sequence[RenderableType]:
+        totals = self._earlier.copy()
+        for record in self.records:
+            totals.add(record)
+        return totals.draw(f"rank {world.rank()}", by, rows)
+
+    def _make_room(self) -> None:
+        """A trace of a whole job must not grow without end."""
+        if len(self._recorder.entries) > _KEPT_RECORDS:
+            self._earlier.add(self._recorder.entries.popleft().record())

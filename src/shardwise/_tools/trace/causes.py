@@ -1,0 +1,110 @@
+"""What a collective is put down to, read from the call stack and from autograd's nodes."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from shardwise._comm import callers, observer
+from shardwise._tensor.dist_tensor import block_of
+
+# Hooks run on behalf of the call that installed them.
+_INSTALLERS = {
+    "shardwise._parallel.zero.calls": "fully_shard",
+    "shardwise._parallel.zero.optimizer": "shard_optimizer",
+    "shardwise._parallel.hooks": "parallelize",
+    "shardwise._parallel.pipeline.step": "Pipeline.step",
+    "shardwise._parallel.pipeline.forwards": "Pipeline",
+}
+
+
+def _private_torch() -> tuple[Any, str, Any]:
+    """The code of a module's call, the name of the function that enters the engine, and the running node's getter."""
+    return nn.Module._call_impl.__code__, "_engine_run_backward", torch._C._current_autograd_node
+
+
+_MODULE_CALL, _ENGINE, _current_node = _private_torch()
+
+
+class Cause(NamedTuple):
+    line: str
+    module: str
+    op: str
+
+
+def _storage_id(tensor: Tensor) -> int:
+    return id(block_of(tensor).untyped_storage())
+
+
+class Names:
+    """Modules and weights by their names in the outermost module that was seen to run."""
+
+    def __init__(self) -> None:
+        self._modules: Any = WeakIdKeyDictionary()
+        # By id: a weak reference would stop `parallelize` from converting a parameter.
+        self._owners: dict[int, tuple[str, str]] = {}
+
+    def of_running(self, modules: Sequence[nn.Module]) -> str:
+        """`modules` are the running ones, innermost first."""
+        for module in reversed(modules):
+            if module not in self._modules:
+                self._learn(module)
+        return str(self._modules[modules[0]]) if modules else ""
+
+    def _learn(self, root: nn.Module) -> None:
+        kind = type(root).__name__
+        for name, module in root.named_modules():
+            self._modules[module] = name or kind
+            for parameter in module.parameters(recurse=False):
+                if parameter.layout is torch.strided:
+                    self._owners[_storage_id(parameter)] = name, kind
+
+    def of_owner(self, blocks: Sequence[Tensor]) -> str | None:
+        """The innermost module that holds all these parameters."""
+        owners = [owner for block in blocks if (owner := self._owners.get(_storage_id(block)))]
+        if not owners:
+            return None
+        paths: list[Any] = [name.split(".") for name, _ in owners]
+        return ".".join(os.path.commonprefix(paths)) or owners[0][1]
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _public_name(code: CodeType) -> str:
+    name = code.co_qualname.partition(".")[0] if code.co_name == "__init__" else code.co_name
+    return name.strip("_")
+
+
+def find_cause(names: Names, op: str | None) -> Cause:
+    """`op` is the one that is running, if any."""
+    line, entry, installer, modules, is_in_node = None, "", None, [], False
+    for frame in _frames():
+        code = frame.f_code
+        if code is _MODULE_CALL:
+            modules.append(frame.f_locals["self"])
+        elif line is not None:
+            continue
+        elif not callers.is_library(frame):
+            line = f"{code.co_filename}:{frame.f_lineno}"
+        elif code.co_name == _ENGINE:
+            is_in_node = True
+        elif not is_in_node and (home := frame.f_globals.get("__name__", "")).startswith("shardwise."):
+            entry, installer = _public_name(code), installer or _INSTALLERS.get(home)
+    node = _current_node()
+    # The engine's threads for GPUs have no frames above the node's.
+    if node is not None and (is_in_node or line is None) and not (op or installer):
+        noted = node.metadata.get(observer.CAUSE)
+        return noted if isinstance(noted, Cause) else Cause(line or "", "", node.name())
+    return Cause(line or "", names.of_running(modules), op or installer or entry)
