@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from shardwise._comm import collectives, world
 from shardwise._comm.mesh import ProcessMesh, grid_of
+from shardwise._parallel.foreign import adapters, saving
 from shardwise._parallel.hooks import ReshardInputs, ReshardOutputs
 from shardwise._parallel.plan import Plan, ResolvedPlan, Specs, named_tensors, resolve
 from shardwise._tensor.create import shard_tensor
@@ -22,8 +23,8 @@ def parallelize(model: _Model, mesh: ProcessMesh, plan: Plan) -> _Model:
     """Cut `model` in place as `plan` says, move all of it to this rank's device, and return it.
 
     A plan maps name patterns to layouts, as in `{"layers.*.up": {"column": "tp"}, "head.weight": ["tp", None]}`;
-    see docs/plans.md. Tensors that it does not name stay plain. Each parameter stays the same object, so
-    ties and optimizers are kept.
+    see docs/plans.md. Tensors that it does not name stay plain, except that LoRA adapters follow their base
+    layer. Each parameter stays the same object, so ties and optimizers are kept.
 
     Call it on every rank of the mesh: it broadcasts the first rank's parameters and buffers. A model on
     `meta` stays there, and needs no communication. A bad plan raises ValueError before anything changes.
@@ -50,6 +51,9 @@ def parallelize(model: _Model, mesh: ProcessMesh, plan: Plan) -> _Model:
                 module.register_forward_pre_hook(ReshardInputs(moves.name, mesh, moves.inputs), with_kwargs=True)
             if moves.outputs:
                 module.register_forward_hook(ReshardOutputs(moves.name, mesh, moves.outputs))
+    adapters.follow_base_layers(model)
+    adapters.watch_peft()
+    saving.guard_stock_saving()
     return model
 
 

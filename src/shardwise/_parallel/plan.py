@@ -128,6 +128,8 @@ class _Resolver:
         kind = next((kind for kind in CUT_DIMS if kind in entry), None)
         if kind is None:
             return
+        while (inner := f"{name}.base_layer") in self.modules:  # peft's adapters wrap the layer that a plan means
+            name = inner
         weight, bias = (f"{name}.{leaf}" if name else leaf for leaf in ("weight", "bias"))
         if weight not in self.tensors or self.tensors[weight].ndim < 2:
             raise ValueError(

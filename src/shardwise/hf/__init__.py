@@ -53,7 +53,7 @@ def from_pretrained(
 
 
 def save_pretrained(model: Any, folder: str | os.PathLike[str], **save_arguments: Any) -> None:
-    """Write what `model.save_pretrained(folder, **save_arguments)` writes on one device: a hub folder or a peft adapter.
+    """Write what `model.save_pretrained(folder, **save_arguments)` writes on one device: a hub folder or an adapter.
 
     Call it on every rank. Rank 0 writes, with one whole tensor in memory at a time. All ranks return once the files are
     complete, or raise the same error.

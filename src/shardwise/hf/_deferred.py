@@ -106,7 +106,8 @@ def _with_side(box: Box, dim: int, side: range) -> Box:
 def _run(func: Any, call: Any, operand: Callable[[Deferred], Tensor]) -> Any:
     args, kwargs = map_leaves(Deferred, operand, call)
     if func in (Tensor.to, Tensor.cpu) and args[0].is_meta:  # only the dtype counts; blocks go where they are needed
-        return args[0].to(next((a for a in (*args, *kwargs.values()) if isinstance(a, torch.dtype)), args[0].dtype))
+        named = [getattr(argument, "dtype", argument) for argument in (*args, *kwargs.values())]
+        return args[0].to([dtype for dtype in named if isinstance(dtype, torch.dtype)][-1])
     return func(*args, **kwargs)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from shardwise._parallel.auto.planner import AutoPlan, auto_plan
+from shardwise.hf._patching import without_warnings
 
 _TOKENS, _SAMPLES, _PIXELS = 16, 8000, 224
 
@@ -19,7 +20,8 @@ def find_plan(model: Any, dim_name: str, size: int) -> AutoPlan:
     errors = []
     for batch in _batches(model):
         try:
-            return auto_plan(model, {dim_name: size}, dim_name, functools.partial(_forward, batch))
+            with without_warnings():  # they would be about a batch that the user never saw
+                return auto_plan(model, {dim_name: size}, dim_name, functools.partial(_forward, batch))
         except Exception as error:
             errors.append(error)
     cause = errors[0] if errors else None

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import os
 import pathlib
 import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Mapping
-from typing import Any
-from unittest import mock
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 from torch import Tensor
 from transformers import PreTrainedModel, modeling_utils
@@ -20,12 +19,16 @@ from shardwise._checkpoint import files, weights
 from shardwise._checkpoint.full_state import agreed_state
 from shardwise._comm import world
 from shardwise._comm.mesh import ProcessMesh
+from shardwise._comm.observer import Collective, Observer
 from shardwise._comm.together import gather_from_all, together
+from shardwise._tensor import convert
 from shardwise._tensor.create import reshard
 from shardwise._tensor.dist_tensor import DistTensor
 from shardwise.hf import _deferred
 from shardwise.hf._deferred import Deferred
+from shardwise.hf._patching import patched
 
+_T = TypeVar("_T")
 _CARD = "README.md"
 _WEIGHTS = re.compile(r"model(\.(?P<variant>[^.]+?))?(-\d{5}-of-\d{5})?\.safetensors(\.index(\.(?P<late>.+))?\.json)?")
 
@@ -43,8 +46,21 @@ def save(model: Any, folder: Any, arguments: dict[str, Any]) -> None:
         if arguments.pop(key, value) is not value:
             raise ValueError(f"save_pretrained writes the model's own weights as safetensors; leave {key}= out")
     state = agreed_state(model, "shardwise.hf.save_pretrained")
-    with _deferred.reading():
+    with _deferred.reading(), _prompts_gathered(model):
         together(lambda: _lead(model, state, pathlib.Path(folder), arguments) if world.rank() == 0 else _serve(state))
+
+
+@contextlib.contextmanager
+def _prompts_gathered(model: Any) -> Iterator[None]:
+    """peft saves a learned prompt by running its encoder, which takes all ranks."""
+    names = [name for name, config in getattr(model, "peft_config", {}).items() if config.is_prompt_learning]
+    prompts = {name: convert.as_plain(model.get_prompt_embedding_to_save(name)) for name in names}
+    if prompts:
+        vars(model)["get_prompt_embedding_to_save"] = prompts.__getitem__
+    try:
+        yield
+    finally:
+        vars(model).pop("get_prompt_embedding_to_save", None)
 
 
 def _serve(state: Mapping[str, Any]) -> None:
@@ -56,23 +72,36 @@ def _on_first_rank(tensor: DistTensor) -> Tensor:
     return reshard(tensor.detach(), ProcessMesh([0]), [None] * tensor.ndim)._local
 
 
-def _fetch(name: str, tensor: Tensor) -> Tensor:
-    if isinstance(tensor, DistTensor):
-        gather_from_all(name)
-        tensor = _on_first_rank(tensor)
-    return files.on_host(tensor)
+class _Fetcher(Observer):
+    """While the others serve, they answer nothing but `fetch`, so any other collective would hang."""
+
+    is_fetching = False
+
+    def deferred(self, name: str, tensor: Tensor) -> Deferred:
+        return _deferred.deferred(tensor.shape, tensor.dtype, _deferred.from_whole(lambda: self._fetch(name, tensor)))
+
+    def _fetch(self, name: str, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, DistTensor):
+            self.is_fetching = True
+            gather_from_all(name)
+            tensor = _on_first_rank(tensor)
+            self.is_fetching = False
+        return files.on_host(tensor)
+
+    def collective(self, event: Collective, run: Callable[[], _T]) -> _T:
+        if not self.is_fetching:
+            raise ValueError(
+                "this model or these options compute with cut weights while saving; load "
+                "shardwise.full_state_dict(model) into a model that is not cut, and save that on one rank"
+            )
+        return run()
 
 
 def _lead(model: Any, state: Mapping[str, Any], folder: pathlib.Path, arguments: dict[str, Any]) -> None:
     try:
-        lazy = {
-            id(value): _deferred.deferred(
-                value.shape, value.dtype, _deferred.from_whole(functools.partial(_fetch, name, value))
-            )
-            for name, value in state.items()
-            if isinstance(value, Tensor)
-        }
-        _write(model, {name: lazy.get(id(value), value) for name, value in state.items()}, folder, arguments)
+        with _Fetcher() as fetcher:
+            lazy = {id(t): fetcher.deferred(name, t) for name, t in state.items() if isinstance(t, Tensor)}
+            _write(model, {name: lazy.get(id(value), value) for name, value in state.items()}, folder, arguments)
     finally:
         gather_from_all(None)
 
@@ -91,7 +120,7 @@ def _write(model: Any, state: dict[str, Any], folder: pathlib.Path, arguments: d
             library, arguments = modeling_utils, {"max_shard_size": weights.FILE_BYTES, **arguments}
         else:
             library = sys.modules["peft.peft_model"]
-        with mock.patch.object(library, "safe_save_file", _write_file):
+        with patched(library, "safe_save_file", _write_file):
             model.save_pretrained(str(staging), state_dict=state, **arguments)
         _publish(staging, folder)
 

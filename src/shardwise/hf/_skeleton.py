@@ -7,9 +7,8 @@ import copy
 import functools
 import pathlib
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
-from unittest import mock
 
 import torch
 import transformers
@@ -22,6 +21,7 @@ from shardwise._checkpoint.matching import listed
 from shardwise._comm import world
 from shardwise._parallel.plan import named_tensors
 from shardwise.hf._deferred import Box, Deferred, deferred, from_whole, slabs
+from shardwise.hf._patching import patched, without_warnings
 
 _QUANTISED = (
     "shardwise cannot cut quantised weights; load the unquantised model that it was made from, or dequantise it once "
@@ -43,16 +43,22 @@ class Skeleton:
 
     def build(self, cls: Any, arguments: Mapping[str, Any]) -> None:
         base = modeling_utils.PreTrainedModel
-        load = functools.partial(self._load, base._load_pretrained_model)
-        quantizer = functools.partial(self._refuse_quantised, vars(modeling_utils)["get_hf_quantizer"])
+        load = functools.partial(self._load, getattr(base, "_load_pretrained_model", None))
+        quantizer = functools.partial(self._refuse_quantised, getattr(modeling_utils, "get_hf_quantizer", None))
         with (
-            mock.patch.object(base, "_load_pretrained_model", staticmethod(load)),
-            mock.patch.object(modeling_utils, "get_hf_quantizer", quantizer),
-            _one_rank_logs(),
+            patched(base, "_load_pretrained_model", staticmethod(load)),
+            patched(modeling_utils, "get_hf_quantizer", quantizer),
+            without_warnings() if world.rank() > 0 else contextlib.nullcontext(),
         ):
             # Kernels from the hub have no rules.
             arguments = {"use_kernels": False, **arguments, "output_loading_info": True}
             self.model, self.report = cls.from_pretrained(self.name, **arguments)
+        for config in getattr(self.model, "peft_config", {}).values():
+            if getattr(config, "init_lora_weights", True) not in (True, False, "gaussian"):
+                raise ValueError(
+                    f"the adapter {self.name} may change its base weights ({config.init_lora_weights}), so it needs "
+                    "them first; load the base model, and then call peft.PeftModel.from_pretrained"
+                )
         tensors = named_tensors(self.model)
         if empty := [name for name, tensor in tensors.items() if tensor.is_meta and id(tensor) not in self._sources]:
             raise ValueError(f"{self.name} has no values for {listed(empty)}; restore the missing weights")
@@ -71,13 +77,13 @@ class Skeleton:
         self, stock: Any, model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **more: Any
     ) -> Any:
         stored = _deferred_files(checkpoint_files) if state_dict is None else _deferred_tensors(state_dict)
-        with without_progress_bars():  # its bar would count weights that it does not read
+        with patched(transformers.logging, "_tqdm_active", False):  # its bar would count weights that it does not read
             found, offloaded = stock(model, stored, None, load_config, **more)
         loaded = {n: t for n, t in named_tensors(model, remove_duplicate=False).items() if isinstance(t, Deferred)}
         self._check_dtypes(loaded)
         self._check_shapes(found, load_config.ignore_mismatched_sizes)
         if self.strict:
-            self._check_missing(model, found)
+            self._check_missing(model, found, more.get("expected_keys"))
         _settle_ties(model, loaded, found.missing_keys)
         for name, source in loaded.items():
             empty = torch.empty_like(source.like)
@@ -109,7 +115,7 @@ class Skeleton:
                 "correct the config or the files, or pass ignore_mismatched_sizes=True to initialise these afresh"
             )
 
-    def _check_missing(self, model: Any, found: Any) -> None:
+    def _check_missing(self, model: Any, found: Any, of_adapter: list[str] | None) -> None:
         """Before the stock loader would allocate them whole, and fill them with random numbers."""
         found = copy.copy(found)
         absent, ties = set(found.missing_keys), model.all_tied_weights_keys
@@ -118,7 +124,7 @@ class Skeleton:
         model._adjust_missing_and_unexpected_keys(found)
         tensors = named_tensors(model, remove_duplicate=False)
         missing = [name for name in tensors if name in found.missing_keys and tensors[name].is_floating_point()]
-        if missing := missing and _promised(model, missing):
+        if missing := _promised(model, missing) if of_adapter is None else [n for n in missing if n in of_adapter]:
             raise ValueError(
                 f"weights are missing from {self.name}: {listed(missing)}; restore the files, "
                 "or pass strict=False to initialise these afresh"
@@ -128,7 +134,7 @@ class Skeleton:
 def _promised(model: Any, names: list[str]) -> list[str]:
     """Those that the architecture which wrote the files has too. The others are a new head."""
     saved_as = next(iter(model.config.architectures or ()), "")
-    if saved_as == type(model).__name__:
+    if not names or saved_as == type(model).__name__:
         return names
     prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
     try:
@@ -171,20 +177,3 @@ def _deferred_files(names: list[str]) -> dict[str, Any]:
 
 def _deferred_tensors(state: Mapping[str, Tensor]) -> dict[str, Any]:
     return {key: deferred(value.shape, value.dtype, from_whole(value.detach)) for key, value in state.items()}
-
-
-@contextlib.contextmanager
-def without_progress_bars() -> Iterator[None]:
-    with mock.patch.object(transformers.utils.logging, "_tqdm_active", False):
-        yield
-
-
-@contextlib.contextmanager
-def _one_rank_logs() -> Iterator[None]:
-    level = transformers.logging.get_verbosity()
-    if world.rank() > 0:
-        transformers.logging.set_verbosity(max(level, transformers.logging.ERROR))
-    try:
-        yield
-    finally:
-        transformers.logging.set_verbosity(level)

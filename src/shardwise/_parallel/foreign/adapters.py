@@ -6,6 +6,7 @@ between the two then travels. Left whole, they would have each layer's output or
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -29,6 +30,7 @@ from shardwise._tensor.dist_tensor import DistTensor
 def watch_peft() -> None:
     """From now on, adapters that are added to a cut model are cut."""
     after_import("peft.tuners.tuners_utils", _adapt_tuner)
+    after_import("peft.tuners.lora.layer", _adapt_bare_weights)
 
 
 def follow_base_layers(model: nn.Module) -> None:
@@ -84,6 +86,29 @@ def _for_cut_models(method: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     return run
+
+
+def _adapt_bare_weights(module: ModuleType) -> None:
+    """To adapt a weight that is no layer's, peft takes it out of its module for each call, which would undo ZeRO."""
+    wrapper: Any = getattr(module, "ParamWrapper", None)
+    if stock := getattr(wrapper, "_activate_lora", None):
+
+        def activate(layer: Any, adapters: list[str]) -> Any:
+            return (_with_deltas if isinstance(layer.get_param(), DistTensor) else stock)(layer, adapters)
+
+        wrapper._activate_lora = activate
+
+
+@contextlib.contextmanager
+def _with_deltas(layer: Any, adapters: list[str]) -> Iterator[None]:
+    """An attribute hides the parameter of the same name."""
+    attributes, name = vars(layer.get_base_layer()), layer.parameter_name
+    deltas = [layer.get_delta_weight(adapter) for adapter in adapters if adapter in layer.lora_A]
+    attributes[name] = sum(deltas, layer.get_param())
+    try:
+        yield
+    finally:
+        attributes.pop(name, None)
 
 
 class _ComparableAddresses(TorchFunctionMode):

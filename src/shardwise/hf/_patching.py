@@ -1,0 +1,35 @@
+"""Change the libraries for the length of one call."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import transformers
+
+
+@contextlib.contextmanager
+def patched(owner: Any, name: str, value: object) -> Iterator[None]:
+    """`owner` is a module or a class that defines `name` itself."""
+    if name not in vars(owner):
+        raise RuntimeError(
+            f"{owner.__name__} has no {name}, so shardwise.hf does not know this version of it; "
+            "install the versions that docs/huggingface.md names"
+        )
+    before = vars(owner)[name]
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+@contextlib.contextmanager
+def without_warnings() -> Iterator[None]:
+    level = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity(max(level, transformers.logging.ERROR))
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(level)
