@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy
@@ -26,6 +26,9 @@ from shardwise._tensor.dist_tensor import DistTensor, wrap
 from shardwise._tensor.links import Pending, settle
 from shardwise._tensor.moves import carried
 from shardwise._tensor.spec import Spec
+
+# Tools that compare plain tensors across ranks are shown each one that is cut here, with its result.
+on_cut: list[Callable[[Tensor, DistTensor], None]] = []
 
 
 def shard_tensor(
@@ -63,6 +66,13 @@ def shard_tensor(
         result.requires_grad_(whole.requires_grad if requires_grad is None else requires_grad)
     if isinstance(data, torch.nn.Parameter):
         vars(result).update(memory.user_attributes(data), _is_param=True)
+    return _shown(whole, result)
+
+
+def _shown(source: Tensor, result: DistTensor) -> DistTensor:
+    if not isinstance(source, DistTensor):
+        for watch in on_cut:
+            watch(source, result)
     return result
 
 
@@ -112,7 +122,7 @@ def reshard(x: Tensor, mesh: ProcessMesh, layout: LayoutLike) -> DistTensor:
     target = parse_layout(grid_of(mesh), _strided(x, "reshard").shape, layout)
     if staging.current is not None:
         x, target = staging.current.redirected(x, target)
-    return convert.resharded(x, target)
+    return _shown(x, convert.resharded(x, target))
 
 
 class _Held(NamedTuple):
