@@ -1,0 +1,122 @@
+"""The Accelerator behind `Trainer`. It acts as that of a single process, whose one device is the mesh."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from accelerate import Accelerator, DistributedType, skip_first_batches
+from accelerate.data_loader import prepare_data_loader
+from torch import Tensor
+from transformers.trainer_pt_utils import find_batch_size
+from transformers.trainer_utils import has_length, seed_worker
+
+from shardwise._comm import world
+from shardwise._comm.mesh import ProcessMesh, barrier
+from shardwise._parallel.batches import map_leaves
+from shardwise._parallel.foreign.guards import TakesCutModels
+from shardwise._parallel.loader import shard_dataloader
+from shardwise._tensor.convert import as_plain
+from shardwise._tensor.held_gradients import no_sync
+
+
+def _whole(data: Any) -> Any:
+    return map_leaves(as_plain, data)
+
+
+class MeshAccelerator(Accelerator, TakesCutModels):  # type: ignore[misc]
+    """Tensors are global already, so nothing is wrapped, padded or summed. Only the ranks' roles remain."""
+
+    distributed_type = DistributedType.NO
+    num_processes = 1
+    use_distributed = False
+    dp: Sequence[str] = ()  # the mesh dims that cut batches
+
+    def __init__(self, stock: Accelerator, args: Any, mesh: ProcessMesh) -> None:
+        vars(self).update(vars(stock))
+        self._args, self._mesh = args, mesh
+
+    device = property(lambda self: self._args.device)
+    process_index = property(lambda self: self._args.process_index)
+    local_process_index = property(lambda self: self._args.local_process_index)
+    is_main_process = property(lambda self: self.process_index == 0)
+    is_local_main_process = property(lambda self: self.local_process_index == 0)
+    is_last_process = property(lambda self: self.process_index == world.world_size() - 1)
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        if self.is_local_main_process:
+            print(*args, **kwargs)
+
+    def wait_for_everyone(self) -> None:
+        barrier()
+
+    def end_training(self) -> None:
+        """The stock one destroys the process group, which the model still needs."""
+        barrier()
+
+    def no_sync(self, model: Any) -> contextlib.AbstractContextManager[None]:
+        return no_sync()
+
+    def gather(self, tensor: Any) -> Any:
+        return _whole(tensor)
+
+    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        return _whole(tensor)
+
+    def pad_across_processes(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        return tensor
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        """The Trainer repeats a batch's loss for a full batch's rows, and counts on this to drop the excess."""
+        state, data = self.gradient_state, _whole(input_data)
+        if not state.end_of_dataloader or state.remainder <= 0:
+            return data
+        return map_leaves(
+            lambda leaf: leaf[: state.remainder] if isinstance(leaf, Tensor) and leaf.ndim else leaf, data
+        )
+
+    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> MeshLoader:
+        if isinstance(seed := data_loader.worker_init_fn, functools.partial) and seed.func is seed_worker:
+            data_loader.worker_init_fn = functools.partial(seed, rank=0)
+        of_one_process = prepare_data_loader(
+            data_loader,
+            num_processes=1,
+            process_index=0,
+            dispatch_batches=False,
+            use_seedable_sampler=self.use_seedable_sampler,
+            data_seed=self.dataloader_config.data_seed,
+        )
+        return MeshLoader(of_one_process, self._mesh, self.dp)
+
+
+class MeshLoader:
+    """Every rank runs the loader of one process, which makes that process's draws, and keeps its rows."""
+
+    def __init__(self, loader: Any, mesh: ProcessMesh, dp: Sequence[str]) -> None:
+        self._loader, self._mesh, self._dp = loader, mesh, dp
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+    def without_first(self, count: int) -> MeshLoader:
+        return MeshLoader(skip_first_batches(self._loader, count), self._mesh, self._dp)
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch in self._batches():
+            if self._loader.end_of_dataloader and not has_length(self._loader):
+                self._loader.remainder = find_batch_size(batch) or -1
+            yield batch
+
+    def _batches(self) -> Iterator[Any]:
+        if self._dp:
+            return iter(shard_dataloader(self._loader, self._mesh, self._dp))
+        # Cut into one block, batches are still compared between the ranks.
+        copies = ProcessMesh([list(self._mesh.ranks)], ["rows", "copies"])
+        return map(_whole, shard_dataloader(self._loader, copies, "rows"))

@@ -1,0 +1,109 @@
+"""The Trainer of transformers on a mesh."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from shardwise._comm import collectives
+from shardwise._comm.mesh import ProcessMesh, barrier
+from shardwise._comm.together import gather_from_all, wait_for_all_ranks
+from shardwise._parallel.foreign.guards import TakesCutModels
+from shardwise._parallel.parallelize import parallelize
+from shardwise.hf import _arguments
+from shardwise.hf._accelerator import MeshAccelerator, MeshLoader
+from shardwise.hf._trainer_files import SavesOnAllRanks
+
+_DECISIONS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
+# Not `on_log`, as programs call `trainer.log` on one rank.
+_EVENTS_BEFORE_A_DECISION = ("on_substep_end", "on_step_end", "on_epoch_end", "on_evaluate")
+
+
+class Trainer(SavesOnAllRanks, TakesCutModels):
+    """`transformers.Trainer` for a model on `mesh`, with the losses and metrics that it gives in one process.
+
+    The whole mesh counts as one device, so `per_device_train_batch_size` is the global size of a micro-batch. Its rows
+    are cut along `dp`, one mesh dim or several. By default that is the dim "dp", or without one, all dims that the
+    model's plan does not use. Other arguments are the stock Trainer's; see docs/trainer.md.
+
+    Make it and call its methods on every rank, with the same data.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | None = None,
+        args: transformers.TrainingArguments | None = None,
+        *others: Any,
+        mesh: ProcessMesh,
+        dp: str | Sequence[str] | None = None,
+        **keywords: Any,
+    ) -> None:
+        args = transformers.TrainingArguments() if args is None else args
+        _arguments.check(args, mesh)
+        self.mesh = mesh
+        wait_for_all_ranks("shardwise.hf.Trainer")
+        if model is not None:
+            parallelize(model, mesh, {})  # weights that are not cut must be equal on all ranks
+        super().__init__(model, _arguments.of_one_process(args), *others, **keywords)
+        self.accelerator.dp = _arguments.batch_dims(self.model, mesh, dp)
+        if self.optimizer is None and self.optimizer_cls_and_kwargs is None:
+            _arguments.check_optimizer(args)
+        handler: Any = self.callback_handler
+        handler.call_event = functools.partial(_call_and_agree, handler.call_event)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        self.accelerator = MeshAccelerator(self.accelerator, self.args, self.mesh)
+        self.gather_function = self.accelerator.gather_for_metrics
+
+    def call_model_init(self, trial: Any = None) -> nn.Module:
+        return parallelize(super().call_model_init(trial), self.mesh, {})
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if isinstance(dataloader, MeshLoader):
+            return dataloader.without_first(num_batches)
+        return super().get_resumed_dataloader(dataloader, num_batches)
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """As the stock method. `resume_from_checkpoint=True` takes the latest checkpoint that was finished."""
+        wait_for_all_ranks("Trainer.train")
+        output = super().train(self._checkpoint_to_resume(resume_from_checkpoint), *args, **kwargs)
+        barrier()  # the first rank may still be removing checkpoints
+        return output
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """All ranks get the first one's metrics, as they choose the best model and steer callbacks."""
+        wait_for_all_ranks("The Trainer's evaluation")
+        output = super().evaluation_loop(*args, **kwargs)
+        return output._replace(metrics=gather_from_all(output.metrics if self.is_world_process_zero() else None)[0])
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        calls_back = self.control.should_log or self.control.should_save or self.control.should_evaluate
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        if calls_back:
+            _agree(self.control)
+
+    def hyperparameter_search(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(
+            "hf.Trainer cannot search, as each rank would draw trials of its own; make a Trainer for each trial"
+        )
+
+
+def _call_and_agree(call_event: Callable[..., Any], event: str, *args: Any, **kwargs: Any) -> Any:
+    control = call_event(event, *args, **kwargs)
+    if event in _EVENTS_BEFORE_A_DECISION:
+        _agree(control)
+    return control
+
+
+def _agree(control: transformers.TrainerControl) -> None:
+    """What a callback asks for on one rank, as by that rank's clock, all ranks do."""
+    wishes = torch.tensor([bool(getattr(control, name)) for name in _DECISIONS], dtype=torch.int32, device="cpu")
+    collectives.all_reduce(wishes, collectives.all_ranks(), "max")
+    for name, wish in zip(_DECISIONS, wishes.tolist()):
+        setattr(control, name, bool(wish))

@@ -1,0 +1,326 @@
+"""`hf.Trainer` on a mesh against the stock Trainer in one process. Each rank runs the stock one for itself."""
+
+import copy
+import os
+import shutil
+from unittest import mock
+
+import numpy
+import peft
+import pytest
+import torch
+import transformers
+
+import shardwise as sw
+from architectures import build
+from compare import Traffic, assert_same
+from ranks import on_mesh
+from shardwise import hf
+
+CLOSE = {"rtol": 1e-3, "atol": 1e-4}
+# 11 rows make batches of 3, 3, 3 and 2, so an epoch's second step has one short batch.
+OPTIONS = {
+    "per_device_train_batch_size": 3,
+    "per_device_eval_batch_size": 4,
+    "gradient_accumulation_steps": 3,
+    "num_train_epochs": 2,
+    "learning_rate": 3e-3,
+    "adam_epsilon": 1e-5,
+    "weight_decay": 0.1,
+    "max_grad_norm": 0.5,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "disable_tqdm": True,
+    "dataloader_pin_memory": False,
+}
+SAVING = {"save_strategy": "steps", "save_steps": 1}
+
+
+def rows(count, seed=0):
+    draws = numpy.random.default_rng(seed)
+    return [{"input_ids": draws.integers(3, 96, draws.integers(3, 10)).tolist()} for _ in range(count)]
+
+
+def collate(samples):
+    ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(row["input_ids"]) for row in samples], batch_first=True)
+    return {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": ids.masked_fill(ids == 0, -100)}
+
+
+def metrics_of(prediction):
+    logits, labels = prediction.predictions, prediction.label_ids
+    return {"rows": len(labels), "logit": logits[labels != -100].std()}
+
+
+def tiny(name="gpt2", mesh=None, tp="x", zero=None):
+    """GPT-2 has dropout, and a tied head."""
+    model, batch = build(name, **({"num_hidden_layers": 1} if name != "t5" else {}))
+    if mesh is not None and tp:
+        sw.parallelize(model, mesh, sw.auto_plan(model, mesh, tp, lambda model: model(**batch).loss))
+    return sw.fully_shard(model, mesh, zero) if mesh is not None and zero else model
+
+
+def with_lora(model):
+    torch.manual_seed(0)
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj", "o_proj"], lora_dropout=0.1))
+
+
+def trainer_for(model, folder, mesh=None, options=(), kind=None, **keywords):
+    """Without a mesh, the stock Trainer of a process that has no launcher."""
+    keywords = {"train_dataset": rows(11), "eval_dataset": rows(5, 1), "data_collator": collate, **keywords}
+    options = {**OPTIONS, **dict(options)}
+    if mesh is not None:
+        return (kind or hf.Trainer)(model, arguments_for(kind, folder / "run", options), mesh=mesh, **keywords)
+    with mock.patch.dict(os.environ, LOCAL_RANK="-1", WORLD_SIZE="1"):
+        args = arguments_for(kind, folder / f"stock {sw.rank()}", options)
+        args._n_gpu = min(1, args.n_gpu)
+        return (kind or transformers.Trainer)(model, args, **keywords)
+
+
+def arguments_for(kind, folder, options):
+    generates = kind is not None and issubclass(kind, transformers.Seq2SeqTrainer)
+    return (transformers.Seq2SeqTrainingArguments if generates else transformers.TrainingArguments)(folder, **options)
+
+
+def timeless(log):
+    return {key: value for key, value in log.items() if "time" not in key and "per_second" not in key}
+
+
+def trained(trainer, resume=None):
+    trainer.train(resume)
+    return [timeless(log) for log in trainer.state.log_history]
+
+
+def assert_same_logs(got, want):
+    assert len(got) == len(want) > 1
+    for mine, theirs in zip(got, want):
+        assert mine == pytest.approx(theirs, rel=2e-4, abs=1e-6)
+
+
+def assert_same_weights(model, reference):
+    assert_same(dict(model.named_parameters()), dict(reference.named_parameters()), **CLOSE)
+
+
+@on_mesh((2, 2), seconds=300)
+def test_losses_metrics_and_a_resumed_run_are_those_of_one_process(mesh, folder):
+    options = {**SAVING, "eval_strategy": "epoch", "include_num_input_tokens_seen": "non_padding"}
+    stock = trainer_for(tiny(), folder, options=options, compute_metrics=metrics_of)
+    want = trained(stock)
+    predicted = stock.predict(rows(5, 2))
+
+    ours = trainer_for(tiny(mesh=mesh, zero="y"), folder, mesh, options, compute_metrics=metrics_of)
+    assert_same_logs(trained(ours), want)
+    assert want[0]["grad_norm"] > OPTIONS["max_grad_norm"]
+    assert next(iter(ours.get_eval_dataloader()))["labels"].dist_attr.sharding_specs == ["y", None]
+    got = ours.predict(rows(5, 2))
+    numpy.testing.assert_allclose(got.predictions, predicted.predictions, **CLOSE)
+    assert got.label_ids.tolist() == predicted.label_ids.tolist()
+    assert timeless(got.metrics) == pytest.approx(timeless(predicted.metrics), rel=2e-4)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(folder / "run" / "checkpoint-4")
+    assert_same_weights(saved.to(sw.device()), stock.model)
+
+    def resumed(on, source, **cut):
+        trainer = trainer_for(tiny(mesh=on, **cut), folder / "again", on, options, compute_metrics=metrics_of)
+        logs = trained(trainer, folder / source)
+        for parameter, state in trainer.optimizer.state.items():
+            assert getattr(state["exp_avg"], "placements", None) == getattr(parameter, "placements", None)
+        return logs, trainer.model
+
+    # From the middle of an epoch, on another mesh.
+    logs, model = resumed(sw.init_mesh(dp=4), "run/checkpoint-1", tp=None, zero="dp")
+    assert_same_logs(logs[:-1], want[:-1])
+    assert_same_weights(model, stock.model)
+    # From the end of one, in the stock Trainer's own files.
+    assert_same_logs(resumed(mesh, "stock 0/checkpoint-2", tp="y")[0], resumed(None, "stock 0/checkpoint-2")[0])
+
+
+class Noisy(torch.utils.data.Dataset):
+    """It draws from the generator that dropout uses too."""
+
+    def __len__(self):
+        return 7
+
+    def __getitem__(self, index):
+        return {"input_ids": torch.randint(3, 96, (3 + index,), device="cpu").tolist()}
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(rows(7))
+
+
+def squared_loss(outputs, labels, num_items_in_batch):
+    return outputs.logits.square().mean(-1).mul(labels != -100).sum() / num_items_in_batch
+
+
+VARIANTS = {
+    "a dataset that draws": ({"data_seed": 3, "neftune_noise_alpha": 5}, {"train_dataset": Noisy()}),
+    "a stream": ({"max_steps": 2}, {"train_dataset": Stream(), "eval_dataset": Stream()}),
+    "smoothing": ({"label_smoothing_factor": 0.1, "train_sampling_strategy": "group_by_length", "optim": "sgd"}, {}),
+    "own loss": ({"activation_checkpointing": True, "optim": "adafactor"}, {"compute_loss_func": squared_loss}),
+}
+
+
+@on_mesh((2,))
+@pytest.mark.parametrize(("variant", "tp"), list(zip(VARIANTS, [None, None, "x", "x"])))
+def test_other_options_give_one_processs_logs(mesh, folder, variant, tp):
+    options, keywords = VARIANTS[variant]
+    options = {"num_train_epochs": 1, "eval_strategy": "epoch", **options}
+    want = trained(trainer_for(tiny(), folder, None, options, **keywords))
+    assert_same_logs(trained(trainer_for(tiny(mesh=mesh, tp=tp), folder, mesh, options, **keywords)), want)
+
+
+@on_mesh((2,))
+def test_zero_2_where_accelerate_sees_many_processes(mesh, folder, monkeypatch):
+    """On the CPU it does so with `use_cpu`, and on GPUs always."""
+    options = {**SAVING, "use_cpu": sw.device().type == "cpu", "eval_strategy": "epoch"}
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+    def run(on, resume=None):
+        model = tiny()
+        optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, eps=1e-5)
+        optimizer = optimizer if on is None else sw.shard_optimizer(optimizer, on, "x", stage=2)
+        return trained(trainer_for(model, folder, on, options, optimizers=(optimizer, None)), resume)
+
+    want = run(None)
+    with mock.patch.dict(os.environ):
+        assert arguments_for(None, folder, options).world_size == 2
+        assert_same_logs(run(mesh), want)
+        assert_same_logs(run(mesh, folder / "run" / "checkpoint-3")[:-1], want[:-1])
+
+
+@on_mesh((2,))
+def test_gradients_travel_once_for_all_micro_batches(mesh, folder):
+    def bytes_sent(steps):
+        options = {"gradient_accumulation_steps": steps, "max_steps": 1}
+        trainer, sizes = trainer_for(tiny("llama"), folder, mesh, options), []
+        with Traffic() as traffic:
+            traffic.collective = lambda event, run: (sizes.append(event.nbytes), run())[1]
+            trainer.train()
+        return sum(sizes)
+
+    assert bytes_sent(1) > 100_000
+    assert bytes_sent(3) < 1.1 * bytes_sent(1)
+
+
+@on_mesh((2,))
+@pytest.mark.parametrize("lora", [False, True], ids=["only the model", "adapters"])
+def test_the_best_model_is_kept_and_loaded(mesh, folder, lora):
+    options = {
+        **SAVING,
+        "eval_strategy": "steps",
+        "save_total_limit": 1,
+        "save_only_model": not lora,
+        "load_best_model_at_end": True,
+        "metric_for_best_model": "score",
+    }
+
+    def run(on):
+        # Only the first rank's metrics count.
+        scores = iter([1, 3, 2, 0] if on is None or sw.rank() == 0 else [0, 0, 0, 9])
+        model = tiny("llama", on)
+        model = with_lora(model) if lora else model
+        trainer = trainer_for(model, folder, on, options, compute_metrics=lambda _: {"score": next(scores)})
+        return trained(trainer), trainer.model
+
+    (want, reference), (got, model) = run(None), run(mesh)
+    sw.parallelize(reference, mesh, {})  # transformers writes, and so reloads, weights on the first rank only
+    assert_same_logs(got, want)
+    assert_same_weights(model, reference)
+    assert os.listdir(folder / "run") == ["checkpoint-2"]
+    best = folder / "run" / "checkpoint-2"
+    saved = peft.PeftModel.from_pretrained(tiny("llama"), best) if lora else type(model).from_pretrained(best)
+    assert_same_weights(saved.to(sw.device()), reference)
+
+
+@on_mesh((2,))
+def test_adapters_resume_from_the_latest_checkpoint_that_was_finished(mesh, folder):
+    first = trainer_for(with_lora(tiny("llama", mesh)), folder, mesh, SAVING)
+    want = trained(first)
+    if sw.rank() == 0:
+        (folder / "run" / "checkpoint-4" / "trainer_state.json").unlink()
+        shutil.rmtree(folder / "run" / "checkpoint-4" / "model_and_optimizer")
+    again = trainer_for(with_lora(tiny("llama", mesh, tp=None, zero="x")), folder, mesh, SAVING)
+    with pytest.raises(ValueError, match="has no trainer_state.json"):
+        again.train(folder / "run" / "checkpoint-4")
+    assert_same_logs(trained(again, True)[:-1], want[:-1])
+    assert_same(sw.full_state_dict(again.model), sw.full_state_dict(first.model), **CLOSE)
+
+
+@on_mesh((2,), seconds=60)
+@pytest.mark.parametrize("event", ["on_step_end", "on_log"])
+def test_one_rank_logs_and_any_rank_can_stop_the_run(mesh, folder, capsys, event):
+    def stop(args, state, control, **_):
+        if sw.rank() == 1 and state.global_step == 2:
+            control.should_training_stop = True
+            control.should_save = event == "on_step_end"
+
+    callback = transformers.TrainerCallback()
+    setattr(callback, event, stop)
+    trainer = trainer_for(tiny(mesh=mesh), folder, mesh, callbacks=[callback])
+    assert trainer.train().global_step == 2
+    assert capsys.readouterr().out.count("'grad_norm'") == (2 if sw.rank() == 0 else 0)
+    assert os.listdir(folder / "run") == ["checkpoint-2"] * (event == "on_step_end")
+
+
+class Regression(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.BatchNorm1d(6), torch.nn.Linear(6, 1))
+
+    def forward(self, x, labels):
+        y = self.layers(x)[:, 0]
+        return {"loss": (y - labels).square().mean(), "y": y}
+
+
+@on_mesh((2,))
+def test_a_plain_module_from_model_init_with_metrics_by_batch(mesh, folder):
+    data = [{"x": x, "labels": x.sum()} for x in torch.randn(11, 4, device="cpu")]
+
+    def run(on):
+        seen = []
+
+        def metrics(prediction, compute_result):
+            seen.extend(prediction.predictions.tolist())
+            return {"mean": numpy.mean(seen), "rows": len(seen)} if compute_result else None
+
+        keywords = {"train_dataset": data, "eval_dataset": data[:5], "data_collator": None, "compute_metrics": metrics}
+        keywords["model_init"] = lambda: Regression() if on is None else sw.fully_shard(Regression(), on, "x")
+        options = {"batch_eval_metrics": True, "eval_strategy": "epoch", "optim": "sgd"}
+        trainer = trainer_for(None, folder, on, options, **keywords)
+        return trained(trainer), trainer
+
+    (want, stock), (got, ours) = run(None), run(mesh)
+    assert_same_logs(got, want)
+    ours.save_model()
+    assert_same_weights(sw.load({"model": Regression()}, folder / "run")["model"], stock.model)
+
+
+@on_mesh((2,))
+def test_it_combines_with_the_trainer_that_generates(mesh, folder):
+    class Both(hf.Trainer, transformers.Seq2SeqTrainer):
+        pass
+
+    options = {"predict_with_generate": True, "generation_max_length": 5, "generation_num_beams": 2}
+    want = trainer_for(tiny("t5"), folder, None, options, transformers.Seq2SeqTrainer).predict(rows(5))
+    got = trainer_for(tiny("t5", mesh, tp=None, zero="x"), folder, mesh, options, Both).predict(rows(5))
+    assert got.predictions.tolist() == want.predictions.tolist()
+    assert got.metrics["test_loss"] == pytest.approx(want.metrics["test_loss"], rel=1e-4)
+
+
+@on_mesh((2,), seconds=60)
+def test_what_cannot_work_is_refused_on_every_rank(mesh, folder):
+    model, args = tiny(), transformers.TrainingArguments(folder)
+    for name, value in {"fsdp": True, "deepspeed": "z.json", "auto_find_batch_size": True, "optim": "lomo"}.items():
+        changed = copy.copy(args)
+        setattr(changed, name, value)
+        with pytest.raises(ValueError, match=f"cannot use .*{name}"):
+            hf.Trainer(model, changed, mesh=mesh)
+    with pytest.raises(ValueError, match="needs all 2 ranks"):
+        hf.Trainer(model, args, mesh=mesh[0])
+    with pytest.raises(ValueError, match="no dim 'rows'"):
+        hf.Trainer(model, args, mesh=mesh, dp="rows")
+    with pytest.raises(ValueError, match="No valid checkpoint"):
+        trainer_for(model, folder, mesh).train(True)
+    for dp in ("x", ()):
+        with pytest.raises(RuntimeError, match="different batches"):
+            trainer_for(model, folder, mesh, train_dataset=rows(11, sw.rank()), dp=dp).train()
