@@ -1,107 +1,139 @@
 """Start, watch and stop a host's ranks with PyTorch's elastic agent."""
 
-import contextlib
+import json
 import logging
 import os
 import signal
+import socket
 import sys
 import tempfile
 from collections.abc import Sequence
 from typing import Any, cast
 
 from torch.distributed import DistError
-from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerSpec
+from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerSpec, WorkerState
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing.api import DefaultLogsSpecs, SignalException, SubprocessContext
-from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousHandler
+from torch.distributed.elastic.rendezvous import RendezvousError
 
 from shardwise._cli import rank
-from shardwise._cli.failure import Failure, first_failure
+from shardwise._cli.failure import Failure, Kind, Report, list_places, report_on
+from shardwise._cli.hosts import Hosts
+from shardwise._cli.processes import Processes, lifelines
+from shardwise._cli.rendezvous import Rendezvous
 
 
 class _Agent(LocalElasticAgent):
-    """Stops ranks promptly, and notes which had ended by themselves."""
+    """The agent meets the other hosts, starts ranks and counts restarts. Watching and stopping them is ours."""
 
-    def __init__(self, spec: WorkerSpec, folder: str) -> None:
+    hosts: Hosts
+
+    def __init__(self, spec: WorkerSpec, folder: str, rendezvous: Rendezvous) -> None:
         super().__init__(spec, DefaultLogsSpecs(log_dir=folder))
-        self.folder = folder
+        self.folder, self.rendezvous = folder, rendezvous
+        self.processes = Processes(folder)
         self.failure: Failure | None = None
-        self.exit_codes: dict[int, int | None] = {}
+        self.interrupted: Report | None = None
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
-        if self.failure:
-            _say(f"starting all ranks again, because {self.failure.text}")
-        self.failure, self.exit_codes = None, {}
+        self.failure = None
         for worker in worker_group.workers:
-            rank.error_path(self.folder, worker.global_rank).unlink(missing_ok=True)
+            for kind in ("record", "stack", "trace"):
+                rank.file_of(self.folder, worker.global_rank, kind).unlink(missing_ok=True)
         pids: dict[int, Any] = super()._start_workers(worker_group)
-        self._take_over_stopping(cast(SubprocessContext, self._pcontext), worker_group)
+        number, count = cast(int, worker_group.group_rank), cast(int, worker_group.group_world_size)
+        self.hosts = Hosts(worker_group.store, number, count, self.rendezvous.backend or self.rendezvous)
+        started = cast(SubprocessContext, self._pcontext).subprocess_handlers
+        self.processes.ranks = {worker.global_rank: started[worker.local_rank].proc for worker in worker_group.workers}
         return pids
 
-    def _take_over_stopping(self, context: SubprocessContext, worker_group: WorkerGroup) -> None:
-        # The context calls its own `close` when a rank fails, with a wait of 30 s that no option changes.
-        close = context.close
-        processes = {w.global_rank: context.subprocess_handlers[w.local_rank].proc for w in worker_group.workers}
-
-        def stop(death_sig: signal.Signals | None = None, timeout: int = 0) -> None:
-            if self.exit_codes:
-                return
-            self.exit_codes = {number: process.poll() for number, process in processes.items()}
-            if set(self.exit_codes.values()) == {0}:
-                return
-            try:
-                close(death_sig, rank.GRACE_SECONDS)
-            finally:
-                # Each rank leads a process group, in which its children may outlive it.
-                for process in processes.values():
-                    with contextlib.suppress(ProcessLookupError, PermissionError):
-                        os.killpg(process.pid, signal.SIGKILL)
-
-        context.close = stop  # type: ignore[method-assign]
-
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        result: RunResult = super()._monitor_workers(worker_group)
-        if result.failures:
-            self.failure = first_failure(self.folder, self.exit_codes)
-        return result
+        codes = self.processes.exit_codes()
+        if any(codes.values()) or self.hosts.has_one_failed():
+            self.hosts.report(self._look(), closes=not self._remaining_restarts)
+            self.processes.stop(signal.SIGTERM)
+            self.failure = self.hosts.verdict()
+            return RunResult(WorkerState.FAILED)
+        if None not in codes.values() and self.hosts.have_all_finished():
+            return RunResult(WorkerState.SUCCEEDED, return_values=dict.fromkeys(codes))
+        self.rendezvous.newcomers = self.hosts.newcomers
+        return RunResult(WorkerState.HEALTHY)
+
+    def _restart_workers(self, worker_group: WorkerGroup) -> None:
+        _say(f"starting all ranks again, because {self.failure.text if self.failure else 'a host has joined'}")
+        self.failure = None
+        self.hosts.leave()
+        super()._restart_workers(worker_group)
+
+    def _exit_barrier(self) -> None:
+        self.hosts.leave()
+
+    def _shutdown(self, death_sig: signal.Signals = signal.SIGTERM, timeout: int = 0) -> None:
+        interrupt = sys.exception()
+        try:
+            if isinstance(interrupt, SignalException) and self.processes.ranks:
+                stopped = Failure(Kind.DEATH, 0, f"the launcher on {socket.gethostname()} got {death_sig.name}", 1)
+                self.interrupted = self._look()._replace(failure=stopped)
+                # The rendezvous stays open, so that the other hosts can go on without this one.
+                self.hosts.report(self.interrupted, closes=False)
+        finally:
+            self.processes.stop(death_sig)
+        if self.interrupted:
+            self.hosts.leave()
+        super()._shutdown(death_sig)
+
+    def _look(self) -> Report:
+        self.processes.ask_for_stacks()
+        return report_on(self.folder, self.processes.exit_codes())
 
 
 def run_ranks(
-    command: Sequence[str], is_module: bool, local_ranks: int, handler: RendezvousHandler, max_restarts: int
+    command: Sequence[str], flags: Sequence[str], local_ranks: int, rendezvous: Rendezvous, max_restarts: int
 ) -> int:
-    """Run the job to its end, and return the launcher's exit status."""
+    """Run the job to its end, and return the launcher's exit status. `flags` are those that `rank.py` knows."""
     if "LOGLEVEL" not in os.environ:
-        # The agent logs each signal that it sends, which buries the cause.
-        logging.getLogger("torch.distributed.elastic.multiprocessing").setLevel(logging.CRITICAL)
-        logging.getLogger("torch.distributed.elastic.agent.server.api").setLevel(logging.ERROR)
-    with tempfile.TemporaryDirectory(prefix="shardwise-run-") as folder:
-        kind = "module" if is_module else "script"
-        arguments = ("-u", "-P", rank.__file__, folder, str(os.getpid()), kind, *command)
+        # The agent logs each signal that it sends and each heartbeat that it misses, which buries the cause.
+        for part in ("multiprocessing", "agent.server.api", "rendezvous.dynamic_rendezvous"):
+            logging.getLogger(f"torch.distributed.elastic.{part}").setLevel(logging.CRITICAL)
+    with tempfile.TemporaryDirectory(prefix="shardwise-run-") as folder, lifelines(folder, local_ranks):
+        arguments = ("-u", "-P", rank.__file__, folder, str(os.getpid()), ",".join(flags), *command)
         spec = WorkerSpec(
             role="default",
             local_world_size=local_ranks,
             entrypoint=sys.executable,
             # The agent reads arguments as `string.Template`s.
             args=tuple(argument.replace("$", "$$") for argument in arguments),
-            rdzv_handler=handler,
+            rdzv_handler=rendezvous,
             max_restarts=max_restarts,
         )
-        agent = _Agent(spec, folder)
-        try:
-            result = agent.run()
-        except (SignalException, KeyboardInterrupt) as interrupt:
-            # The rendezvous stays open, so that the other hosts can go on without this one.
-            received = interrupt.sigval if isinstance(interrupt, SignalException) else signal.SIGINT
-            _say(f"stopped all ranks on {received.name}")
-            return 128 + received
-        except (RendezvousError, DistError) as error:
-            _say(f"could not meet the other hosts; check --nnodes and the endpoint on each: {error!r}")
-            return 1
-        handler.shutdown()
-    if agent.failure:
-        _say(agent.failure.text)
-        return agent.failure.exit_status
-    return int(result is not None and result.is_failed())
+        agent = _Agent(spec, folder, rendezvous)
+        status, last_words = _run_to_the_end(agent)
+        _print_trace(agent, has_failed=status != 0)
+    if last_words:
+        _say(last_words)
+    return status
+
+
+def _run_to_the_end(agent: _Agent) -> tuple[int, str]:
+    try:
+        agent.run()
+    except (SignalException, KeyboardInterrupt) as interrupt:
+        received = interrupt.sigval if isinstance(interrupt, SignalException) else signal.SIGINT
+        if agent.interrupted:
+            _say(f"this is where the ranks were:\n{list_places([agent.interrupted])}")
+        return 128 + received, f"stopped all ranks on {received.name}"
+    except (RendezvousError, DistError) as error:
+        return 1, f"could not meet the other hosts; check --nnodes and the endpoint on each: {error!r}"
+    return (agent.failure.exit_status, agent.failure.text) if agent.failure else (0, "")
+
+
+def _print_trace(agent: _Agent, has_failed: bool) -> None:
+    """Rank 0's. After a failure, the failed rank's, or else that of any rank on this host that left one."""
+    numbers = [worker.global_rank for worker in agent.get_worker_group().workers] if has_failed else [0]
+    for number in [agent.failure.rank, *numbers] if agent.failure else numbers:
+        if (path := rank.file_of(agent.folder, number, "trace")).exists():
+            print(json.loads(path.read_text()), flush=True)
+            return
 
 
 def _say(text: str) -> None:

@@ -1,43 +1,128 @@
 """Which of a job's failures came first. The others usually only say that a peer has gone."""
 
-import dataclasses
+import enum
 import json
-import math
+import re
 import signal
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-from shardwise._cli.rank import error_path
+from shardwise._cli import whereabouts
+from shardwise._cli.rank import file_of
+from shardwise._cli.whereabouts import Frame
+
+_ADVICE = (
+    "All ranks must run the same ops in the same order, and --verify finds the first that differs. "
+    "If a rank is only slow, raise --timeout."
+)
 
 
-@dataclasses.dataclass(frozen=True, order=True)
-class Failure:
+class Kind(enum.IntEnum):
+    """A failure of one kind explains those of the later kinds, whichever was noticed first."""
+
+    DEATH = enum.auto()
+    ERROR = enum.auto()
+    LOST_HOST = enum.auto()
+    TIMEOUT = enum.auto()
+    ABORT = enum.auto()  # how NCCL's watchdog answers a timeout, and gloo a message of the wrong size
+    LOST_PEER = enum.auto()
+
+
+class Failure(NamedTuple):
+    kind: int
     time: float
-    rank: int
     text: str
     exit_status: int
+    rank: int = -1
+    is_about_waiting: bool = False
 
 
-def first_failure(folder: str, exit_codes: Mapping[int, int | None]) -> Failure:
-    """`exit_codes` is by rank, from just before the launcher stopped those still running (None)."""
-    first = min(failure for rank, code in exit_codes.items() if (failure := _failure_of(folder, rank, code)))
-    text = f"rank {first.rank} {first.text}"
-    if finished := [str(rank) for rank, code in exit_codes.items() if code == 0]:
-        text = f"rank {', '.join(finished)} had reached the end of the script; {text}"
-    return dataclasses.replace(first, text=text)
+class Report(NamedTuple):
+    """What one host knows when the job fails: its first failure, and which of its ranks were at which place."""
+
+    failure: Failure | None
+    places: dict[str, list[int]]
 
 
-def _failure_of(folder: str, rank: int, code: int | None) -> Failure | None:
-    path = error_path(folder, rank)
-    if path.exists():
-        record = json.loads(path.read_text())
-        return Failure(record["time"], rank, record["text"], code if code and code > 0 else 1)
-    if not code:
-        return None
-    # A death with no record has no time. It explains its peers' errors, unless it is an abort, which is
-    # how a backend's own thread answers a lost peer.
-    time = math.inf if code == -signal.SIGABRT else -math.inf
+def report_on(folder: str, exit_codes: Mapping[int, int | None]) -> Report:
+    """`exit_codes` is by rank, and None for those that still run."""
+    failures, places = [], dict[str, list[int]]()
+    for rank, code in exit_codes.items():
+        failure, place = _read(folder, rank, code)
+        failures += [failure] if failure else []
+        places.setdefault(place, []).append(rank)
+    return Report(min(failures, default=None), places)
+
+
+def conclude(reports: Sequence[Report], hosts: int) -> Failure | None:
+    """The job's first failure. If it only says that ranks did not meet, the text adds where each one was."""
+    first = min((report.failure for report in reports if report.failure), default=None)
+    if first is None or not first.is_about_waiting:
+        return first
+    lines = [first.text, "", "The ranks did not meet. This is where they were:", list_places(reports)]
+    if len(reports) < hosts:
+        lines.append(f"  no word from {hosts - len(reports)} of the {hosts} hosts: check them, and the network")
+    return first._replace(text="\n".join([*lines, _ADVICE]))
+
+
+def list_places(reports: Sequence[Report]) -> str:
+    merged: dict[str, list[int]] = {}
+    for report in reports:
+        for place, ranks in report.places.items():
+            merged.setdefault(place, []).extend(ranks)
+    rows = sorted(merged.items(), key=lambda row: min(row[1]))
+    return "\n".join(f"  {whereabouts.name_ranks(ranks)}: {place}" for place, ranks in rows)
+
+
+def _read(folder: str, rank: int, code: int | None) -> tuple[Failure | None, str]:
+    record, dump = file_of(folder, rank, "record"), file_of(folder, rank, "stack")
+    if record.exists():
+        failure, place = _recorded(json.loads(record.read_text()), rank, code)
+        if failure or not code:
+            return failure, place
+    if code == 0:
+        return None, "left, at the end of the script"
+    stack = whereabouts.parse_dump(dump.read_text(errors="replace")) if dump.exists() else []
+    if code is None:
+        return None, whereabouts.describe(stack) if stack else "gave no answer: it is stopped, or stuck in the kernel"
+    return _death(rank, code, stack), whereabouts.describe(stack) if stack else "dead"
+
+
+def _recorded(record: dict[str, Any], rank: int, code: int | None) -> tuple[Failure | None, str]:
+    errors = [{**error, "stack": [Frame(*frame) for frame in error["stack"]]} for error in record["errors"]]
+    if record["text"] is None:
+        return None, f"left, {whereabouts.describe(errors[-1]['stack'])}"
+    waits = [error for error in errors if _comes_from_waiting(error)]
+    kind = Kind.ERROR
+    if waits and waits[0] is errors[0]:
+        if re.search(r"timed out|timeout|has it died", waits[0]["message"], re.IGNORECASE):
+            kind = Kind.TIMEOUT
+        elif _comes_from_backend(waits[0]):
+            kind = Kind.LOST_PEER
+    status = code if code and code > 0 else 1
+    failure = Failure(kind, record["time"], f"rank {rank} {record['text']}", status, rank, bool(waits))
+    return failure, whereabouts.describe((waits or errors[-1:])[0]["stack"])
+
+
+def _comes_from_backend(error: Mapping[str, Any]) -> bool:
+    return "DistError" in error["kinds"] or "/gloo/" in error["message"]
+
+
+def _comes_from_waiting(error: Mapping[str, Any]) -> bool:
+    is_ours = "RuntimeError" in error["kinds"] and whereabouts.communicates(error["stack"])
+    return is_ours or _comes_from_backend(error)
+
+
+def _death(rank: int, code: int, stack: Sequence[Frame]) -> Failure:
     if code > 0:
-        return Failure(time, rank, f"exited with status {code}", code)
+        return Failure(Kind.DEATH, 0, f"rank {rank} exited with status {code}", code, rank)
     name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-    hint = "; if nobody sent it, the machine probably ran out of memory" if code == -signal.SIGKILL else ""
-    return Failure(time, rank, f"was killed by {name}{hint}", 128 - code)
+    text = f"rank {rank} was killed by {name}"
+    if code == -signal.SIGKILL:
+        text += "; if nobody sent it, the machine probably ran out of memory"
+    elif line := whereabouts.user_line(stack):
+        text += f" at {line}"
+    if code != -signal.SIGABRT:
+        return Failure(Kind.DEATH, 0, text, 128 - code, rank)
+    text += "\ngloo aborts when ranks run collectives of different sizes, and NCCL after --timeout; see the log above."
+    return Failure(Kind.ABORT, 0, text, 128 - code, rank, is_about_waiting=True)

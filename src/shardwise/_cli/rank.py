@@ -3,6 +3,9 @@
 It is started by path and imports the standard library only, so the script is the first to import torch.
 """
 
+import contextlib
+import faulthandler
+import fcntl
 import json
 import os
 import pathlib
@@ -12,64 +15,159 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
 
 # Time for a rank that must stop to run its `finally` blocks and signal handlers.
 GRACE_SECONDS = 5
+# Asks a rank for its stack. Its default is to be ignored, and job schedulers leave it alone.
+WHERE_ARE_YOU = signal.SIGURG
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
-def error_path(folder: str, rank: int) -> pathlib.Path:
-    return pathlib.Path(folder, f"error-{rank}.json")
+def file_of(folder: str, rank: int | str, kind: str) -> pathlib.Path:
+    """A file that a rank shares with the launcher: its `record`, `stack`, `trace` or `lifeline`."""
+    return pathlib.Path(folder, f"{kind}-{rank}")
 
 
-def _record(folder: str, text: str) -> None:
-    path = error_path(folder, int(os.environ["RANK"]))
+def _write(folder: str, kind: str, value: object) -> None:
+    path = file_of(folder, os.environ["RANK"], kind)
     unfinished = path.with_suffix(".part")
-    unfinished.write_text(json.dumps({"time": time.time(), "text": text}))
+    unfinished.write_text(json.dumps(value))
     unfinished.replace(path)
-    # A stuck thread or process group can keep the interpreter from exiting, and the job from ending.
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(GRACE_SECONDS)
 
 
-def _describe(error: BaseException) -> str:
+# ---- how the script ended
+
+
+def record(folder: str, error: BaseException) -> bool:
+    """Returns whether it is a failure, which `sys.exit(0)` is not."""
+    text = _describe(error)
+    _write(folder, "record", {"time": time.time(), "text": text, "errors": _chain(error)})
+    return text is not None
+
+
+def _describe(error: BaseException) -> str | None:
+    if isinstance(error, SystemExit):
+        if error.code in (None, 0):
+            return None
+        return f"exited with status {error.code}" if isinstance(error.code, int) else f"exited: {error.code}"
     frames = error.__traceback__
     while frames and frames.tb_frame.f_code.co_filename in (__file__, runpy.run_path.__code__.co_filename):
         frames = frames.tb_next
     return "raised:\n" + "".join(traceback.format_exception(type(error), error, frames)).rstrip()
 
 
-def _exit_with_launcher(launcher_pid: int) -> None:
-    while os.getppid() == launcher_pid:
-        time.sleep(0.5)
-    os.killpg(os.getpid(), signal.SIGKILL)
+def _chain(last: BaseException) -> list[dict[str, Any]]:
+    """The errors that led to `last`, earliest first, each with its whole stack."""
+    found: dict[int, dict[str, Any]] = {}
+    error: BaseException | None = last
+    stack: list[tuple[FrameType, int]] = []
+    while error is not None and id(error) not in found:
+        # A traceback begins where the error was caught. The frames above that are in the next error's.
+        own, frames = list(traceback.walk_tb(error.__traceback__)), [frame for frame, _ in stack]
+        stack = (stack[: frames.index(own[0][0])] if own and own[0][0] in frames else []) + own
+        found[id(error)] = {
+            "kinds": [kind.__name__ for kind in type(error).__mro__],
+            "message": "".join(traceback.format_exception_only(error)),
+            "stack": [(f.f_code.co_filename, line, f.f_code.co_name, _telling_locals(f)) for f, line in stack],
+        }
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    return list(reversed(found.values()))
 
 
-def _run(kind: str, script: str) -> None:
-    if kind == "module":
-        sys.path.insert(0, os.getcwd())
-        runpy.run_module(script, run_name="__main__", alter_sys=True)
-    else:
-        sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
-        runpy.run_path(os.path.abspath(script), run_name="__main__")
+def _telling_locals(frame: FrameType) -> dict[str, Any]:
+    """What shardwise was doing is read from its frames afterwards, so that a healthy job pays nothing."""
+    if not frame.f_code.co_filename.startswith(PACKAGE):
+        return {}
+    held = frame.f_locals
+    found = {name: held.get(name) for name in ("kind", "ranks", "peer")}
+    found["op"] = getattr(held.get("func"), "__name__", None) or getattr(held.get("op"), "name", None)
+    return {name: value for name, value in found.items() if _is_plain(value)}
+
+
+def _is_plain(value: object) -> bool:
+    return all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, str | int)
+
+
+# ---- ties to the launcher
+
+
+def _show_stack_when_asked(folder: str) -> None:
+    # faulthandler needs neither the GIL nor the main thread, either of which may be what is stuck.
+    stack = os.open(file_of(folder, os.environ["RANK"], "stack"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    faulthandler.register(WHERE_ARE_YOU, stack)
+    if not faulthandler.is_enabled():
+        faulthandler.enable(stack)
+
+
+def _die_with_launcher(folder: str, launcher_pid: int) -> None:
+    if sys.platform == "linux":
+        # When the launcher's end of the pipe closes, the kernel kills this process group, even a frozen one.
+        lifeline = os.open(file_of(folder, os.environ["LOCAL_RANK"], "lifeline"), os.O_RDONLY | os.O_NONBLOCK)
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_NONBLOCK | os.O_ASYNC)
+
+    def watch() -> None:
+        while os.getppid() == launcher_pid:
+            time.sleep(0.5)
+        os.killpg(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+# ---- the script
+
+
+@contextlib.contextmanager
+def _traced(folder: str) -> Iterator[None]:
+    import shardwise
+
+    # A rank that is stopped because another one died may hold the only trace.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    pid, trace = os.getpid(), None
+    try:
+        with shardwise.trace() as trace:
+            yield
+    finally:
+        if trace is not None and os.getpid() == pid:
+            _write(folder, "trace", str(trace))
+
+
+def _run(folder: str, flags: list[str], script: str) -> None:
+    with contextlib.ExitStack() as tools:
+        if "trace" in flags:
+            tools.enter_context(_traced(folder))
+        if "verify" in flags:
+            import shardwise
+
+            tools.enter_context(shardwise.verify())
+        if "module" in flags:
+            sys.path.insert(0, os.getcwd())
+            runpy.run_module(script, run_name="__main__", alter_sys=True)
+        else:
+            sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
+            runpy.run_path(os.path.abspath(script), run_name="__main__")
 
 
 def main() -> None:
-    folder, launcher_pid, kind, *sys.argv = sys.argv[1:]
-    threading.Thread(target=_exit_with_launcher, args=(int(launcher_pid),), daemon=True).start()
+    folder, launcher_pid, flags, *sys.argv = sys.argv[1:]
+    _die_with_launcher(folder, int(launcher_pid))
+    _show_stack_when_asked(folder)
     pid = os.getpid()
     try:
-        _run(kind, sys.argv[0])
+        _run(folder, flags.split(","), sys.argv[0])
     except BaseException as error:
-        forked = os.getpid() != pid
-        if forked or (isinstance(error, SystemExit) and error.code in (None, 0)):
+        if os.getpid() != pid:  # a child that the script forked
             raise
-        if not isinstance(error, SystemExit):
-            _record(folder, _describe(error))
-        elif isinstance(error.code, int):
-            _record(folder, f"exited with status {error.code}")
+        if record(folder, error):
+            # A stuck thread or process group can keep the interpreter from exiting, and the job from ending.
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(GRACE_SECONDS)
+        if isinstance(error, SystemExit) and isinstance(error.code, int | None):
             raise
-        else:
-            _record(folder, f"exited: {error.code}")
         sys.exit(1)
 
 

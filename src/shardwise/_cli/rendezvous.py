@@ -5,6 +5,7 @@ import os
 import re
 import socket
 import uuid
+from typing import cast
 
 from torch.distributed import TCPStore
 from torch.distributed.elastic.rendezvous import (
@@ -15,44 +16,61 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousStoreInfo,
 )
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
+from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
+
+from shardwise._cli.addresses import route_if_name_is_useless
 
 LOOPBACK = "127.0.0.1"
 
 
-class LoopbackRendezvous(RendezvousHandler):
-    """One host. PyTorch's own handlers listen on every interface, whatever address they are given."""
+class Rendezvous(RendezvousHandler):
+    """Gives the ranks of each attempt a new store, or restarted ranks would read the addresses of dead ones.
 
-    def __init__(self) -> None:
-        self._run_id = uuid.uuid4().hex
+    A launcher keeps that store, so it outlives any rank. `backend` is PyTorch's handler, and None on one host.
+    """
+
+    def __init__(self, backend: RendezvousHandler | None) -> None:
+        self.backend = backend
+        self.newcomers = 0
+        self._run_id = backend.get_run_id() if backend else uuid.uuid4().hex
+        self._store: TCPStore | None = None
 
     def next_rendezvous(self) -> RendezvousInfo:
-        # A new store for each attempt, or restarted ranks would read the addresses of dead ones.
-        listener = socket.create_server((LOOPBACK, 0))
-        port = listener.getsockname()[1]
-        store = TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-        return RendezvousInfo(store, 0, 1, RendezvousStoreInfo(LOOPBACK, port))
+        if self.backend is None:
+            # PyTorch's own handlers listen on every interface, whatever address they are given.
+            listener = socket.create_server((LOOPBACK, 0))
+            port = listener.getsockname()[1]
+            store = TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+            return RendezvousInfo(store, 0, 1, RendezvousStoreInfo(LOOPBACK, port))
+        met = self.backend.next_rendezvous()
+        if met.rank == 0 and not self.backend.use_agent_store:
+            place = cast(RendezvousStoreInfo, met.bootstrap_store_info)
+            self._store = TCPStore(place.master_addr, place.master_port, is_master=True, wait_for_workers=False)
+        return met
 
     @property
     def use_agent_store(self) -> bool:
         return True
 
     def get_backend(self) -> str:
-        return "loopback"
+        return self.backend.get_backend() if self.backend else "loopback"
 
     def get_run_id(self) -> str:
         return self._run_id
 
     def num_nodes_waiting(self) -> int:
-        return 0
+        """As last heard. Asking the backend would block while the network is down."""
+        return self.newcomers
 
     def is_closed(self) -> bool:
-        return False
+        return self.backend is not None and self.backend.is_closed()
 
     def set_closed(self) -> None:
-        """No other host can join, so there is nothing to close."""
+        if self.backend:
+            self.backend.set_closed()
 
     def shutdown(self) -> bool:
-        return True
+        return self.backend is None or self.backend.shutdown()
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -68,12 +86,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--local-addr", metavar="HOST", help="the address at which other hosts reach this one")
 
 
-def handler_for(options: argparse.Namespace) -> RendezvousHandler:
+def from_options(options: argparse.Namespace) -> Rendezvous:
     fewest, most = _host_counts(options.nnodes)
     if options.node_rank is not None and not 0 <= options.node_rank < most:
         raise ValueError(f"--node-rank is {options.node_rank} with --nnodes {options.nnodes}; give 0 to {most - 1}")
     if most == 1:
-        return LoopbackRendezvous()
+        return Rendezvous(None)
 
     endpoint = options.rdzv_endpoint or (options.master_addr and f"{options.master_addr}:{options.master_port}")
     if not endpoint:
@@ -86,12 +104,18 @@ def handler_for(options: argparse.Namespace) -> RendezvousHandler:
         if options.max_restarts or fewest != most:
             raise ValueError("the static rendezvous cannot restart ranks or change hosts; use --rdzv-backend c10d")
         settings["rank"] = options.node_rank
-    # A store shared with the rendezvous would hand restarted ranks the addresses of dead ones.
-    os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
-    parameters = RendezvousParameters(backend, endpoint, options.rdzv_id, fewest, most, options.local_addr)
+    os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # it would keep one store for all attempts
+    address = options.local_addr
+    if route := route_if_name_is_useless(*parse_rendezvous_endpoint(endpoint, options.master_port)):
+        address = address or route.address
+        if address == route.address:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", route.interface)
+        if route.is_endpoint and backend == "c10d":
+            settings.setdefault("is_host", 1)
+    parameters = RendezvousParameters(backend, endpoint, options.rdzv_id, fewest, most, address)
     parameters.config.update(settings)
     try:
-        return get_rendezvous_handler(parameters)
+        return Rendezvous(get_rendezvous_handler(parameters))
     except RendezvousError as error:
         raise ValueError(f"cannot reach {endpoint} ({error.__cause__ or error}); check the endpoint") from error
 

@@ -28,6 +28,8 @@ def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) ->
         "--max-restarts", type=int, default=0, metavar="N", help="start all ranks again after up to N failures"
     )
     parser.add_argument("-m", "--module", action="store_true", help="the script is a module's name, as for python -m")
+    parser.add_argument("--trace", action="store_true", help="record all collectives, and print them at the end")
+    parser.add_argument("--verify", action="store_true", help="compare every op with one device (slow)")
     rendezvous.add_options(parser)
     # One positional, because argparse would drop a `--` that follows a positional of its own.
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]", help="what each rank runs")
@@ -39,17 +41,18 @@ def execute(options: argparse.Namespace) -> int:
     local_ranks = max(1, torch.cuda.device_count()) if options.nproc_per_node is None else options.nproc_per_node
     try:
         _check(options, command, local_ranks)
-        handler = rendezvous.handler_for(options)
+        meeting = rendezvous.from_options(options)
     except ValueError as error:
         options.parser.error(str(error))
 
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, _usable_cores() // local_ranks)))
     if options.timeout is not None:
         os.environ["SHARDWISE_TIMEOUT"] = str(options.timeout)
-    if isinstance(handler, rendezvous.LoopbackRendezvous):
+    if meeting.backend is None:
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
-    return run_ranks(command, options.module, local_ranks, handler, options.max_restarts)
+    flags = [flag for flag in ("module", "trace", "verify") if getattr(options, flag)]
+    return run_ranks(command, flags, local_ranks, meeting, options.max_restarts)
 
 
 def _check(options: argparse.Namespace, command: list[str], local_ranks: int) -> None:

@@ -25,7 +25,7 @@ def _start(kind: str, ranks: Ranks, call: Callable[..., Any], written: Tensor, *
     def begin(*buffers: Tensor, group: dist.ProcessGroup) -> None:
         running.append(call(*buffers, group=group, async_op=not is_staged))
 
-    def wait() -> None:
+    def wait(kind: str = kind, ranks: Ranks = ranks) -> None:  # after a timeout the launcher reads both from here
         work = running.pop() if running else None
         if work is not None:
             work.wait()

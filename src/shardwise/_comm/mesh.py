@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardwise._comm import collectives, world
+from shardwise._comm import collectives, scalars, world
 from shardwise._layout.grid import Coordinate, Grid
 
 
@@ -130,7 +130,7 @@ def init_mesh(**sizes: int) -> ProcessMesh:
 def barrier() -> None:
     """Wait until every rank of the job has called this."""
     start()
-    collectives.any_rank(False, collectives.all_ranks())
+    scalars.all_reduce(torch.zeros((), dtype=torch.long, device="cpu"), collectives.all_ranks(), "sum", "a barrier")
 
 
 def start() -> None:

@@ -23,6 +23,11 @@ def _bytes_of(dense: Tensor) -> Tensor:
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
+def _packed(tensor: Tensor) -> Tensor:
+    """The values as they travel. `conj()` and its relatives only set a flag, which the bytes do not hold."""
+    return tensor.detach().resolve_conj().resolve_neg().to(_wire(tensor.device)).contiguous()
+
+
 def _wire(device: torch.device) -> torch.device:
     """Where a tensor lies while it travels."""
     return torch.device("cpu") if world.stages_through_cpu() else device
@@ -57,9 +62,10 @@ def send_and_receive(sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]
         _exchange({peer: torch.tensor([serial, *sizes(peer)], device="cpu") for peer in peers}, theirs)
         strays = [peer for peer in peers if theirs[peer].tolist() != [serial, *reversed(sizes(peer))]]
         wire = _wire(tensors[0].device)
-        outgoing = {p: t.resolve_conj().resolve_neg().to(wire).contiguous() for p, t in sends.items()}
+        outgoing = {p: _packed(t) for p, t in sends.items()}
         incoming = {p: t if t.device == wire else torch.empty_like(t, device=wire) for p, t in receives.items()}
-        _exchange(*({p: t for p, t in held.items() if p not in strays} for held in (outgoing, incoming)))
+        # The peer may have left out what is empty here.
+        _exchange(*({p: t for p, t in held.items() if p not in strays and t.numel()} for held in (outgoing, incoming)))
         if strays:
             other, *their_sizes = theirs[strays[0]].tolist()
             raise RuntimeError(
@@ -137,7 +143,7 @@ class Mailbox:
         if tensor is None or tensor.is_meta:
             self._post(peer, label, _NOTHING if tensor is None else 0)
             return
-        payload = _bytes_of(tensor.detach().to(_wire(tensor.device)))
+        payload = _bytes_of(_packed(tensor))
         event = observer.Collective("send_recv", (self.me, peer), tensor.nbytes)
         observer.observed(event, lambda: self._post(peer, label, len(payload), payload))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import hashlib
 import os
 from datetime import timedelta
@@ -38,10 +39,10 @@ def device() -> torch.device:
 
 def timeout() -> timedelta:
     text = os.environ.get("SHARDWISE_TIMEOUT") or str(_DEFAULT_TIMEOUT_SECONDS)
-    try:
-        return timedelta(seconds=float(text))
-    except (ValueError, OverflowError):
-        raise ValueError(f"SHARDWISE_TIMEOUT is {text!r}; set it to a number of seconds") from None
+    with contextlib.suppress(ValueError, OverflowError):
+        if float(text) > 0:  # to the backends, 0 means no limit
+            return timedelta(seconds=max(float(text), 0.001))
+    raise ValueError(f"SHARDWISE_TIMEOUT is {text!r}; set it to a positive number of seconds")
 
 
 def join() -> bool:
@@ -56,14 +57,19 @@ def join() -> bool:
             dist.init_process_group(_preferred_backend(), timeout=timeout())
         else:
             dist.init_process_group(_preferred_backend(), store=dist.HashStore(), rank=0, world_size=1)
-        atexit.register(_leave)
+        atexit.register(_leave, os.getpid())
+    elif os.environ.get("SHARDWISE_TIMEOUT") and not is_simulated() and dist.group.WORLD is not None:
+        dist.group.WORLD.set_timeout(timeout())
+        _internals.default_store().set_timeout(timeout())
     _groups.clear()
     _joined = dist.group.WORLD
     return True
 
 
-def _leave() -> None:
+def _leave(pid: int) -> None:
     global _joined
+    if os.getpid() != pid:  # a forked child has none of the threads that a group waits for as it ends
+        return
     _groups.clear()
     _joined = None
     if dist.is_initialized():
@@ -72,7 +78,8 @@ def _leave() -> None:
 
 def _preferred_backend() -> str:
     """NCCL refuses two ranks on one GPU, so ranks that must share one use gloo."""
-    has_own_gpu = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) <= torch.cuda.device_count()
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    has_own_gpu = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) <= gpus
     return "cpu:gloo,cuda:nccl" if has_own_gpu and dist.is_nccl_available() else "gloo"
 
 

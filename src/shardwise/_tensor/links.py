@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from shardwise import _internals
-from shardwise._comm import collectives, observer
+from shardwise._comm import observer, scalars
 from shardwise._layout.layout import Layout
 from shardwise._reshard.run import my_peers
 from shardwise._tensor.moves import plain_move
@@ -40,10 +40,10 @@ class Pending:
         self.values: Tensor | None = block.data  # not a write that autograd should see
         self.layout, self.ranks, self.op = layout, my_peers(layout.grid, layout.partial), layout.op
 
-    def resolve(self) -> None:
+    def resolve(self, purpose: str = "") -> None:
         if self.values is not None:
             with _writable(self.values):
-                _all_reduce(self.values, [self])
+                _all_reduce(self.values, [self], purpose)
             self.values = None
 
     def update(self, tensor: DistTensor) -> None:
@@ -52,14 +52,14 @@ class Pending:
             tensor._spec, tensor._link = tensor._spec.with_layout(tensor._spec.layout.reduced()), None
 
 
-def _all_reduce(values: Tensor, links: Sequence[Pending]) -> None:
+def _all_reduce(values: Tensor, links: Sequence[Pending], purpose: str) -> None:
     if not observer.active:
-        return collectives.all_reduce(values, links[0].ranks, links[0].op)
+        return scalars.all_reduce(values, links[0].ranks, links[0].op, purpose)
     cargo = observer.Cargo([observer.Load(link.layout, link.layout.reduced()) for link in links])
-    observer.carrying(cargo, lambda: collectives.all_reduce(values, links[0].ranks, links[0].op))
+    observer.carrying(cargo, lambda: scalars.all_reduce(values, links[0].ranks, links[0].op, purpose))
 
 
-def resolve_together(links: Sequence[Pending]) -> None:
+def resolve_together(links: Sequence[Pending], purpose: str = "") -> None:
     """Small reductions of one kind share an all-reduce."""
     batches: dict[object, list[tuple[Pending, Tensor]]] = {}
     for link in dict.fromkeys(links):
@@ -70,10 +70,10 @@ def resolve_together(links: Sequence[Pending]) -> None:
     for batch in batches.values():
         first = batch[0][0]
         if len(batch) == 1:
-            first.resolve()
+            first.resolve(purpose)
             continue
         flat = torch.cat([values.reshape(-1) for _, values in batch])
-        _all_reduce(flat, [link for link, _ in batch])
+        _all_reduce(flat, [link for link, _ in batch], purpose)
         for (link, values), total in zip(batch, flat.split([values.numel() for _, values in batch]), strict=True):
             with _writable(values):
                 values.copy_(total.view(values.shape))

@@ -63,6 +63,7 @@ class Results:
     def __init__(self, op: Op, rule: Rule, inference: Inference, specs: list[Spec]) -> None:
         self.op, self.rule, self.inference, self.specs = op, rule, inference, specs
         self.grid = specs[0].layout.grid
+        self._purpose = f"{getattr(op.func, '__name__', 'an op')} of {list(specs[0].shape)}"
         self._seen: dict[int, tuple[object, Spec]] = {}
         self._predicted: list[Order] | None = None
         self._usual: tuple[Any, Any, Any, Spec] | None = None
@@ -96,7 +97,7 @@ class Results:
         # Reading a scalar must be local, or `if rank == 0: print(loss)` would hang.
         urgent = [t for t in outputs if isinstance(t, DistTensor) and (not t.ndim or self.rule.reduction != "sum")]
         pending = [t for t in urgent if isinstance(t._link, Pending)]
-        resolve_together([t._link for t in pending if isinstance(t._link, Pending)])
+        resolve_together([t._link for t in pending if isinstance(t._link, Pending)], self._purpose)
         for tensor in pending:
             settle(tensor)
         return replace_leaves(Tensor, result, outputs)
