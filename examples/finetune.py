@@ -36,9 +36,9 @@ def train(
 ) -> report.Run:
     """The same loop for one device and for a mesh."""
     model, optimizer, losses = state["model"].train(), state["optimizer"], state["losses"]
-    last_step = sw.trace()
+    collectives = []
     for ids in tqdm(state["loader"], desc=label, unit="step", initial=len(losses), disable=sw.rank() != 0):
-        with sw.trace() as last_step:
+        with sw.trace() as trace:
             if pipeline is None:
                 loss = loss_of(model, ids.to(sw.device()))
                 loss.backward()
@@ -47,9 +47,10 @@ def train(
                 loss = pipeline.step(loss_of, [ids[first::count] for first in range(count)])
             optimizer.step()
             optimizer.zero_grad()
+        collectives = trace.records
         losses.append(loss.item())
         after_step()
-    return report.measure(losses, optimizer, last_step.records)
+    return report.measure(losses, optimizer, collectives)
 
 
 def training_state(model: torch.nn.Module, loader: Any) -> dict[str, Any]:

@@ -88,6 +88,11 @@ def _longest_row(divisions: Sequence[Division]) -> int:
     return max(sum(piece.numel for piece in pieces) for pieces in zip(*(each.pieces for each in divisions)))
 
 
+def _is_hollow(buffer: Tensor) -> bool:
+    """On `meta` there is nothing to pack, and a dry run would do it once for each of thousands of peers."""
+    return buffer.untyped_storage().device.type == "meta"
+
+
 def start_sums(
     items: Sequence[tuple[Summation, Sequence[Tensor]]],
     allocate: Callable[[int], Tensor],
@@ -101,6 +106,8 @@ def start_sums(
     first, orders = ways[0], [way.order for way in ways]
 
     def fill(peer: int, row: Tensor) -> None:
+        if is_hollow:
+            return
         pieces = [way.division.pieces[peer] for way in ways]
         for slot, piece, (_, terms) in zip(_slots(row, pieces, orders), pieces, items, strict=True):
             slot.copy_(piece.read(terms[0]))
@@ -108,6 +115,7 @@ def start_sums(
                 slot.add_(piece.read(term))
 
     mine = allocate(_longest_row([way.division for way in ways]))
+    is_hollow = _is_hollow(mine)
 
     def started(start: Callable[[], _T], layouts: Callable[[Summation], tuple[Layout, Layout]], rows: int) -> _T:
         if not observer.active:
@@ -119,7 +127,7 @@ def start_sums(
     scattered = started(scatter, lambda way: (way.terms, way.scattered), len(first.division.ranks))
 
     def start_all_reduce() -> Callable[[], list[Tensor]]:
-        reduce = functools.partial(background.start_sum, scattered(), first.replicas)
+        reduce = functools.partial(background.start_sum, mine if is_hollow else scattered(), first.replicas)
         summed = started(reduce, lambda way: (way.scattered, way.goal), 1)
         # `.data` gives each sum a version counter of its own.
         return lambda: [slot.data for slot in _slots(summed(), [way.division.mine for way in ways], orders)]
@@ -150,7 +158,7 @@ def start_gathers(shares: Sequence[Share], dtype: torch.dtype) -> Callable[[Sequ
     gathered = start()
 
     def write(blocks: Sequence[Tensor]) -> None:
-        for peer, row in enumerate(gathered()):
+        for peer, row in enumerate(() if _is_hollow(mine) else gathered()):
             pieces = [each.pieces[peer] for each in divisions]
             for slot, piece, block in zip(_slots(row, pieces, orders), pieces, blocks):
                 piece.write(block, slot)

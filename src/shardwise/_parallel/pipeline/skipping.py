@@ -147,7 +147,8 @@ class Watch:
             return "works on another stage"
         # For a call that others skip, this is an error, so neither garbage nor a tool that watches ops may cause it.
         is_skipped = self.scope.is_private
-        if self._keeps_tensors(found) and not (is_skipped and observer.active):
+        is_watched = any(getattr(tool, "keeps_tensors", True) for tool in observer.active)
+        if self._keeps_tensors(found) and not (is_skipped and is_watched):
             gc.collect(2 if is_skipped else 1)
             if self._keeps_tensors(found):
                 return "keeps a tensor that it does not return"

@@ -28,7 +28,8 @@ def trace() -> Trace:
 class Trace(display.Picture):
     """It may be entered again, and then goes on recording."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_records: float = _KEPT_RECORDS) -> None:
+        self._most_records, self._rank = most_records, world.rank()
         self._recorder = Recorder(self._make_room)
         self._earlier = Totals()
         self._is_entered = False
@@ -36,7 +37,7 @@ class Trace(display.Picture):
     def __enter__(self) -> Trace:
         if self._is_entered:
             raise RuntimeError("this trace is recording already; for a part of the block, make another with trace()")
-        self._is_entered = True
+        self._is_entered, self._rank = True, world.rank()
         self._recorder.__enter__()
         return self
 
@@ -64,9 +65,9 @@ class Trace(display.Picture):
         totals = self._earlier.copy()
         for record in self.records:
             totals.add(record)
-        return totals.draw(f"rank {world.rank()}", by, rows)
+        return totals.draw(f"rank {self._rank}", by, rows)
 
     def _make_room(self) -> None:
         """A trace of a whole job must not grow without end."""
-        if len(self._recorder.entries) > _KEPT_RECORDS:
+        if len(self._recorder.entries) > self._most_records:
             self._earlier.add(self._recorder.entries.popleft().record())

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import os
-import sys
-from collections.abc import Iterator, Sequence
-from types import CodeType, FrameType
+import itertools
+from collections.abc import Sequence
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +13,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise._comm import callers, observer
 from shardwise._tensor.dist_tensor import block_of
+from shardwise._tools.torch_internals import ENGINE_ENTRY, MODULE_CALL, current_node
 
+_WATCHERS = ("shardwise._tools.", "shardwise._comm.observer")
 # Hooks run on behalf of the call that installed them.
 _INSTALLERS = {
     "shardwise._parallel.zero.calls": "fully_shard",
@@ -23,14 +24,6 @@ _INSTALLERS = {
     "shardwise._parallel.pipeline.step": "Pipeline.step",
     "shardwise._parallel.pipeline.forwards": "Pipeline",
 }
-
-
-def _private_torch() -> tuple[Any, str, Any]:
-    """The code of a module's call, the name of the function that enters the engine, and the running node's getter."""
-    return nn.Module._call_impl.__code__, "_engine_run_backward", torch._C._current_autograd_node
-
-
-_MODULE_CALL, _ENGINE, _current_node = _private_torch()
 
 
 class Cause(NamedTuple):
@@ -71,15 +64,9 @@ class Names:
         owners = [owner for block in blocks if (owner := self._owners.get(_storage_id(block)))]
         if not owners:
             return None
-        paths: list[Any] = [name.split(".") for name, _ in owners]
-        return ".".join(os.path.commonprefix(paths)) or owners[0][1]
-
-
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+        levels = zip(*(name.split(".") for name, _ in owners))
+        shared = itertools.takewhile(lambda level: len(set(level)) == 1, levels)
+        return ".".join(level[0] for level in shared) or owners[0][1]
 
 
 def _public_name(code: CodeType) -> str:
@@ -90,19 +77,23 @@ def _public_name(code: CodeType) -> str:
 def find_cause(names: Names, op: str | None) -> Cause:
     """`op` is the one that is running, if any."""
     line, entry, installer, modules, is_in_node = None, "", None, [], False
-    for frame in _frames():
+    for frame in callers.frames():
         code = frame.f_code
-        if code is _MODULE_CALL:
+        if code is MODULE_CALL:
             modules.append(frame.f_locals["self"])
         elif line is not None:
             continue
         elif not callers.is_library(frame):
             line = f"{code.co_filename}:{frame.f_lineno}"
-        elif code.co_name == _ENGINE:
+        elif code.co_name == ENGINE_ENTRY:
             is_in_node = True
-        elif not is_in_node and (home := frame.f_globals.get("__name__", "")).startswith("shardwise."):
+        elif (
+            not is_in_node
+            and (home := callers.module_of(frame)).startswith("shardwise.")
+            and not home.startswith(_WATCHERS)
+        ):
             entry, installer = _public_name(code), installer or _INSTALLERS.get(home)
-    node = _current_node()
+    node = current_node()
     # The engine's threads for GPUs have no frames above the node's.
     if node is not None and (is_in_node or line is None) and not (op or installer):
         noted = node.metadata.get(observer.CAUSE)

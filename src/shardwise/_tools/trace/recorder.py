@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -33,6 +34,8 @@ class Entry:
         self._spans: list[tuple[float, Any, Any]] = []
 
     def timed(self, run: Callable[[], _T]) -> _T:
+        if world.is_simulated():
+            return run()
         first, start = _point_in_stream(), time.perf_counter()
         try:
             return run()
@@ -41,14 +44,14 @@ class Entry:
 
     def record(self) -> Record:
         main = max(self._parts, key=lambda part: part.nbytes)
-        seconds = sum(_duration(*span) for span in self._spans)
+        seconds = math.fsum(_duration(*span) for span in self._spans)
         fields: Any = (*self._facts, seconds, *self._flags, main.line, main.module, main.op, main.before, main.after)
         return Record(*fields, parts=self._parts)  # type: ignore[misc]
 
 
 def _point_in_stream() -> Any:
     """A call into NCCL returns at once, and it is the GPU's stream that waits."""
-    if not torch.cuda.is_initialized() or world.is_simulated():
+    if not torch.cuda.is_initialized():
         return None
     event = torch.cuda.Event(enable_timing=True)
     event.record()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import dataclasses
+import operator
 import os
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -65,29 +66,30 @@ class Totals:
     def draw(self, who: str, by: str, limit: int | None) -> Sequence[RenderableType]:
         if not self._calls:
             return [text(f"{who}: no collectives")]
-        rows = sorted(
-            self._rows.items(), key=lambda row: row[1].seconds if by == "time" else row[1].nbytes, reverse=True
-        )
+        is_timed = any(row.seconds for row in self._rows.values())  # a dry run is not
+        cost = operator.attrgetter("seconds" if by == "time" and is_timed else "nbytes")
+        rows = sorted(self._rows.items(), key=lambda item: cost(item[1]), reverse=True)
         shown, rest = rows[:limit], [row for _, row in rows[limit or len(rows) :]]
-        table = display.table(
-            "time", "bytes", "calls", "pass", "cause", "collective", numbers=("time", "bytes", "calls")
-        )
+        numbers = ["time"] * is_timed + ["bytes", "calls"]
+        table = display.table(*numbers, "pass", "cause", "collective", numbers=numbers)
         for key, row in shown:
-            calls = f"{row.calls:,}{'*' if row.is_shared else ' '}"
-            cells = time_text(row.seconds), size_text(row.nbytes), calls, "backward" if key.is_backward else "forward"
+            cells = [time_text(row.seconds)] * is_timed
+            cells += [size_text(row.nbytes), f"{row.calls:,}{'*' if row.is_shared else ''}"]
+            cells += ["backward" if key.is_backward else "forward"]
             table.add_row(*map(text, cells), _cause(key, row), _collective(key, row))
 
         title = f"{who}: {counted(self._calls, 'collective')}, {_cost(list(self._rows.values()))}"
         notes = [f"and {counted(len(rest), 'more cause')}: {_cost(rest)}"] if rest else []
         if any(row.is_shared for _, row in shown):
-            notes.append("* shared with other rows, in one buffer; bytes and time are this row's share")
+            notes.append("* shared with other rows, in one buffer; the row shows its own share")
         if self._fallbacks:
             notes.append("FALLBACK: the op has no rule for this call, so it gathered and ran whole; see register_rule")
         return [text(title, "bold"), table, *(text(note, "dim") for note in notes)]
 
 
 def _cost(rows: Sequence[_Row]) -> str:
-    return f"{size_text(sum(row.nbytes for row in rows))}, {time_text(sum(row.seconds for row in rows))}"
+    seconds = sum(row.seconds for row in rows)
+    return size_text(sum(row.nbytes for row in rows)) + (f", {time_text(seconds)}" if seconds else "")
 
 
 def _cause(key: _Key, row: _Row) -> Text:

@@ -1,0 +1,95 @@
+"""Where the step begins, and what its parameters and optimizer state are."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as modules
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from shardwise import _internals
+from shardwise._comm import callers, observer
+from shardwise._rules.arguments import leaves
+from shardwise._tensor.dist_tensor import DistTensor
+from shardwise._tools.dry_run.ledger import PARAMETERS, STATE, Ledger
+from shardwise._tools.torch_internals import without_torch_function
+from shardwise._tools.trace import Trace
+
+_T = TypeVar("_T")
+
+
+class Step(observer.Observer):
+    """It begins at the first call of a module, or the first op on DistTensors that autograd records.
+
+    Until then a `meta` model may be whole, and no rank would ever hold it so.
+    """
+
+    def __init__(self) -> None:
+        self.ledger, self.trace = Ledger(), Trace(most_records=math.inf)
+        self.has_begun = False
+        self.optimizer_steps = 0
+        self._modules: dict[int, nn.Module] = {}
+        self._steps: dict[Optimizer, int] = {}
+        self._depth = 0  # of optimizers' steps: a subclass that calls `super().step()` runs the hooks twice
+        self._undo = contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with self, self._undo as undo:
+            undo.enter_context(modules.register_module_forward_pre_hook(self._before_module))
+            undo.enter_context(modules.register_module_parameter_registration_hook(self._new_parameter))
+            undo.enter_context(register_optimizer_step_pre_hook(self._before_update))
+            undo.enter_context(register_optimizer_step_post_hook(self._after_update))
+            yield
+
+    def _begin(self) -> None:
+        if not self.has_begun:
+            self.has_begun = True
+            self.ledger.begin()
+            self._undo.enter_context(self.trace)
+
+    def op(self, call: observer.OpCall, run: Callable[[], _T]) -> _T:
+        result = run()
+        if not self.has_begun and type(result) is DistTensor and not result.is_leaf and not _is_planning():
+            self._begin()
+        return result
+
+    def _before_module(self, module: nn.Module, args: Any) -> None:
+        if id(module) not in self._modules and not _is_planning():
+            self._begin()
+            self._modules.update({id(each): each for each in module.modules()})
+            self.ledger.label([*module.parameters(), *module.buffers()], PARAMETERS)
+
+    def _new_parameter(self, module: nn.Module, name: str, parameter: Tensor | None) -> None:
+        """A model that is built inside needs no `with torch.device("meta")`."""
+        with without_torch_function():
+            if type(parameter) is not nn.Parameter or parameter.is_meta or not self.ledger.was_made_inside(parameter):
+                return
+            hollow = nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
+            vars(hollow).update(vars(parameter))
+            if _internals.can_swap(parameter):
+                torch.utils.swap_tensors(parameter, hollow)
+
+    def _before_update(self, optimizer: Optimizer, *_: Any) -> None:
+        self._begin()
+        if not self._depth:
+            self.ledger.label([p for group in optimizer.param_groups for p in group["params"]], PARAMETERS)
+            self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
+            self.optimizer_steps = max(self._steps.values())
+        self._depth += 1
+        self.ledger.is_updating = True
+
+    def _after_update(self, optimizer: Optimizer, *_: Any) -> None:
+        self._depth -= 1
+        self.ledger.is_updating = self._depth > 0
+        self.ledger.label(leaves(Tensor, list(optimizer.state.values())), STATE)
+
+
+def _is_planning() -> bool:
+    """`auto_plan` runs the whole model once."""
+    return any(callers.module_of(frame).startswith("shardwise._parallel.auto.") for frame in callers.frames())
