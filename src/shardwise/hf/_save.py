@@ -98,11 +98,14 @@ class _Fetcher(Observer):
 
 
 def _lead(model: Any, state: Mapping[str, Any], folder: pathlib.Path, arguments: dict[str, Any]) -> None:
+    config = vars(model.config) if isinstance(model, PreTrainedModel) else {}
+    before = dict(config)  # the stock code changes it, and the ranks' models must stay equal
     try:
         with _Fetcher() as fetcher:
             lazy = {id(t): fetcher.deferred(name, t) for name, t in state.items() if isinstance(t, Tensor)}
             _write(model, {name: lazy.get(id(value), value) for name, value in state.items()}, folder, arguments)
     finally:
+        config.update(before)
         gather_from_all(None)
 
 
