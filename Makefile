@@ -20,7 +20,7 @@ demo: $(INSTALLED)
 	$(BIN)/python examples/finetune.py $(ARGS)
 
 bench: $(INSTALLED)
-	$(BIN)/shardwise run -n 2 benchmarks/llama_step.py $(ARGS)
+	$(BIN)/python benchmarks/suite.py $(ARGS)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -1,6 +1,5 @@
 """Time saving and loading a tensor parallel Llama with its AdamW state: shardwise run -n 2 benchmarks/checkpoint.py"""
 
-import argparse
 import functools
 import pathlib
 import shutil
@@ -15,6 +14,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
+import harness
 import shardwise as sw
 import tensor_parallel
 import timing
@@ -62,31 +62,25 @@ def timed(action: Callable[..., object], state: dict[str, Any], path: pathlib.Pa
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = harness.parser(__doc__, rounds=10)
     workload.add_options(parser)
-    parser.add_argument("--rounds", type=int, default=10, help="timed saves and loads of each contender")
     parser.add_argument("--folder", help="on the file system to measure (default: the one for temporary files)")
     options = parser.parse_args()
-    if options.rounds < 2:
-        raise SystemExit(f"--rounds is {options.rounds}; a spread needs at least 2")
-
+    device = harness.start(options)
     warnings.filterwarnings("ignore", "Detected an existing checkpoint")
-    sw.init_mesh(tp=-1)
-    torch.set_num_threads(1)
-    device = sw.device() if options.device == "cuda" else torch.device("cpu")
     cuts = {BASE: tensor_parallel.with_dtensor, "shardwise": tensor_parallel.with_shardwise}
     states = {name: trained(cut(workload.build_llama(options.hidden), device)) for name, cut in cuts.items()}
     saved = {name: [block.clone() for block in blocks_of(state)] for name, state in states.items()}
     shared = [tempfile.mkdtemp(dir=options.folder) if sw.rank() == 0 else None]
     dist.broadcast_object_list(shared)
-    folder, tables = pathlib.Path(shared[0]), []
+    folder = pathlib.Path(shared[0])
     try:
         for verb, actions in (("save", (dcp_save, sw.save)), ("load", (dcp_load, sw.load))):
             steps = {
                 name: functools.partial(timed, action, states[name], folder / name)
                 for name, action in zip(states, actions)
             }
-            tables.append(f"{verb}\n{timing.table(timing.interleave(steps, options.rounds, device), BASE)}")
+            timing.report(options, verb, timing.interleave(steps, options.rounds, device))
             for name, state in states.items():
                 torch.testing.assert_close(blocks_of(state), saved[name], rtol=0, atol=0)
                 torch._foreach_zero_(blocks_of(state))  # so that only a load that works passes the check
@@ -95,10 +89,7 @@ def main() -> None:
     finally:
         if sw.rank() == 0:
             shutil.rmtree(folder)
-    if sw.rank() == 0:
-        print(f"Llama, hidden {options.hidden}, {workload.LAYERS} layers, with AdamW's state: {megabytes:.0f} MB")
-        print(f"{sw.world_size()} ranks on {device.type}, torch {torch.__version__}, {options.rounds} rounds")
-        print("\n".join(tables))
+    harness.say(f"A Llama with hidden size {options.hidden} and AdamW's state: {megabytes:.0f} MB")
 
 
 if __name__ == "__main__":

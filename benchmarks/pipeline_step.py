@@ -1,12 +1,11 @@
 """Time a pipelined training step of a Llama against one rank: shardwise run -n 2 benchmarks/pipeline_step.py"""
 
-import argparse
-import statistics
 from collections.abc import Callable
 
 import torch
 from torch import nn
 
+import harness
 import shardwise as sw
 import timing
 import workload
@@ -50,31 +49,23 @@ def pipelined(model: nn.Module, microbatches: list[torch.Tensor], schedule: str)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = harness.parser(__doc__, rounds=6)
     workload.add_options(parser)
     parser.add_argument("--microbatches", type=int, default=8)
-    parser.add_argument("--rounds", type=int, default=6, help="timed steps of each contender")
     options = parser.parse_args()
-    if options.rounds < 2:
-        raise SystemExit(f"--rounds is {options.rounds}; a spread needs at least 2")
-    sw.init_mesh(pp=-1)
+    harness.start(options)
     device = sw.device()
     if options.device != device.type:
         raise SystemExit(f"a Pipeline runs on each rank's own device; use --device {device.type}")
 
-    torch.set_num_threads(1)
     shape = (options.microbatches, options.batch, options.sequence)
     microbatches = list(torch.randint(workload.VOCABULARY, shape).to(device))
     steps = {BASE: on_first_rank(workload.build_llama(options.hidden).to(device), microbatches)}
     steps |= {name: pipelined(workload.build_llama(options.hidden), microbatches, name) for name in ("1f1b", "gpipe")}
     results = timing.interleave(steps, options.rounds, device, warmup=1)  # a step is many passes already
+    timing.report(options, f"{options.microbatches} micro-batches, {workload.describe(options)}", results)
     if sw.rank() == 0:
-        difference = timing.check_losses(results, BASE)
-        print(f"Llama, hidden {options.hidden}, {workload.LAYERS} layers, micro-batches {' x '.join(map(str, shape))}")
-        print(f"{sw.world_size()} stages on {device.type}, torch {torch.__version__}, {options.rounds} rounds")
-        print(timing.table(results, BASE))
-        ratios = [alone / piped for alone, piped in zip(results[BASE].seconds, results["1f1b"].seconds)]
-        print(f"1f1b is {statistics.median(ratios):.2f} times as fast. The losses agree within {difference:.1e}.")
+        timing.check_losses(results)
 
 
 if __name__ == "__main__":

@@ -41,14 +41,21 @@ class SumOutput(torch.autograd.Function):
         return gradient
 
 
+def units_of(model: nn.Module) -> dict[str, int]:
+    """The width that a linear's cut must not divide: a rank takes whole groups of heads."""
+    config = model.config
+    group = config.head_dim * config.num_attention_heads // config.num_key_value_heads
+    return dict(zip(COLUMNS + ROWS, (group, config.head_dim, config.head_dim, 1, 1, group, 1), strict=True))
+
+
 def by_hand(model: nn.Module, device: torch.device) -> nn.Module:
     """Two all-reduces each way in a layer, all in place."""
     for layer in model.model.layers:
-        for dim, names in enumerate((COLUMNS, ROWS)):
-            for name in names:
-                linear = layer.get_submodule(name)
-                block = linear.weight.detach().chunk(dist.get_world_size(), dim)[dist.get_rank()]
-                linear.weight = nn.Parameter(block.clone(memory_format=torch.contiguous_format))
+        for name, unit in units_of(model).items():
+            linear, dim = layer.get_submodule(name), int(name in ROWS)
+            blocks = linear.weight.detach().unflatten(dim, (-1, unit)).tensor_split(dist.get_world_size(), dim)
+            block = blocks[dist.get_rank()].flatten(dim, dim + 1)
+            linear.weight = nn.Parameter(block.clone(memory_format=torch.contiguous_format))
         for norm in (layer.input_layernorm, layer.post_attention_layernorm):
             norm.register_forward_hook(lambda module, inputs, output: SumGradient.apply(output))
         for name in ROWS:
@@ -57,8 +64,10 @@ def by_hand(model: nn.Module, device: torch.device) -> nn.Module:
 
 
 def with_shardwise(model: nn.Module, device: torch.device) -> nn.Module:
-    plan = {f"model.layers.*.{name}": {"column": "tp"} for name in COLUMNS}
-    plan |= {f"model.layers.*.{name}": {"row": "tp"} for name in ROWS}
+    plan = {
+        f"model.layers.*.{name}": {"row" if name in ROWS else "column": "tp", "unit": unit}
+        for name, unit in units_of(model).items()
+    }
     return sw.parallelize(model, sw.init_mesh(tp=-1), plan).to(device)
 
 
@@ -72,5 +81,5 @@ def with_dtensor(model: nn.Module, device: torch.device) -> nn.Module:
             "mlp": PrepareModuleInput(input_layouts=Replicate(), desired_input_layouts=Replicate()),
         }
         plan |= {name: ColwiseParallel() for name in COLUMNS} | {name: RowwiseParallel() for name in ROWS}
-        parallelize_module(layer, mesh, plan)
+        parallelize_module(layer, mesh, plan, src_data_rank=None)
     return model

@@ -1,14 +1,17 @@
 """Time contenders in turns, so that a machine's drift reaches all of them alike."""
 
+import argparse
 import dataclasses
 import itertools
-import statistics
 import time
 from collections.abc import Callable, Mapping
 
 import torch
 import torch.distributed as dist
 
+import harness
+
+Steps = Mapping[str, Callable[[], torch.Tensor]]
 WARMUP_ROUNDS = 3
 LOSS_TOLERANCE = 1e-4
 
@@ -21,9 +24,7 @@ class Series:
     losses: list[float] = dataclasses.field(default_factory=list)
 
 
-def interleave(
-    steps: Mapping[str, Callable[[], torch.Tensor]], rounds: int, device: torch.device, warmup: int = WARMUP_ROUNDS
-) -> dict[str, Series]:
+def interleave(steps: Steps, rounds: int, device: torch.device, warmup: int = WARMUP_ROUNDS) -> dict[str, Series]:
     """Call on all ranks. A step's time is that of its slowest rank."""
     results = {name: Series() for name in steps}
     # Every order in turn, so that none always inherits the same neighbour's caches.
@@ -42,8 +43,9 @@ def interleave(
     return {name: Series(series.seconds[warmup:], series.losses) for name, series in results.items()}
 
 
-def check_losses(results: Mapping[str, Series], base: str) -> float:
-    """The largest difference from the base's losses. Times mean nothing if it is large, so that raises."""
+def check_losses(results: Mapping[str, Series]) -> None:
+    """Times mean nothing if a contender's losses are not those of the first, so that raises."""
+    base = next(iter(results))
     differences = {
         name: (torch.tensor(series.losses) - torch.tensor(results[base].losses)).abs().max().item()
         for name, series in results.items()
@@ -51,15 +53,17 @@ def check_losses(results: Mapping[str, Series], base: str) -> float:
     for name, difference in differences.items():
         if not difference <= LOSS_TOLERANCE:
             raise AssertionError(f"the losses of {name} and {base} differ by {difference:.2g}")
-    return max(differences.values())
+    harness.say(f"The losses agree within {max(differences.values()):.1e}.")
 
 
-def table(results: Mapping[str, Series], base: str) -> str:
-    """Median times, and the median and quartiles of each round's ratio to the base."""
-    lines = [f"{'':14}{'ms':>8}{'ratio':>8}   quartiles"]
-    for name, series in results.items():
-        ratios = [mine / theirs for mine, theirs in zip(series.seconds, results[base].seconds)]
-        low, median, high = statistics.quantiles(ratios, n=4, method="inclusive")
-        spread = "" if name == base else f"   {low:.3f} to {high:.3f}"
-        lines.append(f"{name:14}{statistics.median(series.seconds) * 1e3:8.1f}{median:8.3f}{spread}")
-    return "\n".join(lines)
+def report(options: argparse.Namespace, title: str, results: Mapping[str, Series], per: int = 1) -> None:
+    """`per` is how many times a step repeats the work."""
+    times = {name: [1e3 * seconds / per for seconds in series.seconds] for name, series in results.items()}
+    harness.report(options, title, times, "ms")
+
+
+def compare(options: argparse.Namespace, title: str, steps: Steps, device: torch.device, per: int = 1) -> None:
+    """Time the steps against the first of them."""
+    results = interleave(steps, options.rounds, device)
+    report(options, title, results, per)
+    check_losses(results)

@@ -15,7 +15,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--hidden", type=int, default=768)
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--sequence", type=int, default=128)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+
+
+def describe(options: argparse.Namespace) -> str:
+    return f"hidden {options.hidden}, batch {options.batch} x {options.sequence}"
 
 
 def build_llama(hidden: int) -> LlamaForCausalLM:
@@ -38,7 +41,7 @@ def training_step(model: nn.Module, batch: int, sequence: int, device: torch.dev
     batches = itertools.cycle(torch.randint(VOCABULARY, (16, batch, sequence), generator=generator).to(device))
     # A group for each tensor type, because DTensor's foreach ops refuse plain tensors.
     groups: dict[type, list[nn.Parameter]] = {}
-    for parameter in model.parameters():
+    for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
         groups.setdefault(type(parameter), []).append(parameter)
     optimizer = torch.optim.AdamW([{"params": group} for group in groups.values()], lr=1e-4)
 

@@ -66,7 +66,7 @@ def test_the_demo_is_killed_and_resumes_on_another_mesh(tmp_path):
 def test_the_benchmarks_contenders_agree():
     sizes = ["--hidden=32", "--batch=2", "--sequence=8", "--rounds=2"]
     output = run("-m", "shardwise", "run", "-n", "2", "benchmarks/llama_step.py", *sizes).stdout
-    assert re.findall(r"^(\S+) +[\d.]+ +[\d.]+", output, re.MULTILINE) == ["hand-written", "shardwise", "DTensor"]
+    assert re.findall(r"^(\S+) +\d+\.\d+ +\d+\.\d+", output, re.MULTILINE) == ["hand-written", "shardwise", "DTensor"]
     assert "The losses agree" in output
 
 

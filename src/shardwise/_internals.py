@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import sys
 import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +25,7 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 _C: Any = torch._C
 _autograd: Any = torch.autograd
+_forward_ad: Any = torch.autograd.forward_ad
 _PACKAGE = os.path.dirname(__file__)
 
 TensorBase: Any = _C.TensorBase
@@ -286,8 +288,15 @@ def run_step_hook_first(optimizer: Any, handle: Any) -> None:
     optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)
 
 
-def forward_ad_is_active() -> bool:
-    return bool(_autograd.forward_ad._current_level >= 0)
+def intercept_adam(wrap: Callable[[Callable[..., None]], Callable[..., None]]) -> None:
+    """Wrap the function to which `Adam.step` and `AdamW.step` hand their lists of tensors."""
+    module: Any = sys.modules[torch.optim.Adam.__module__]
+    module.adam = wrap(module.adam)
+
+
+def is_transforming() -> bool:
+    """Whether torch.func or forward-mode AD is active."""
+    return _forward_ad._current_level >= 0 or transforms_are_active()
 
 
 # ---- modules and nested values

@@ -84,12 +84,27 @@ def _restored(reduced: Tensor, dtype: torch.dtype, op: str, count: int) -> Tenso
     return torch.view_as_complex(reduced) if dtype.is_complex else reduced.to(dtype)
 
 
+def _reducer(op: Any) -> Callable[..., None]:
+    """Calls the group itself: the checks of `dist.all_reduce` cost a tenth of a small all-reduce."""
+    options = dist.AllreduceOptions()
+    options.reduceOp, options.asyncOp = op, False
+
+    def call(tensor: Tensor, group: dist.ProcessGroup) -> None:
+        if (work := group.allreduce([tensor], options)) is not None:
+            work.wait()
+
+    return call
+
+
+_REDUCERS = {name: _reducer(op) for name, op in _OPS.items()}
+
+
 def all_reduce(tensor: Tensor, ranks: Ranks, op: str = "sum") -> None:
     """Reduce `tensor` in place."""
     if len(ranks) == 1 or not tensor.numel():
         return
     buffer = _reducible(tensor)
-    _run("all_reduce", ranks, lambda t, group: dist.all_reduce(t, _OPS[op], group), buffer)
+    _run("all_reduce", ranks, _REDUCERS[op], buffer)
     if buffer is not tensor or op == "avg":
         tensor.copy_(_restored(buffer, tensor.dtype, op, len(ranks)))
 

@@ -1,6 +1,7 @@
 """Lowerings, random ops, factories and users' rules. They register into the table of rules."""
 
 from shardwise._ops import (
+    adam,
     attention,
     dropout,
     experts,
@@ -17,6 +18,7 @@ from shardwise._ops import (
 )
 
 __all__ = [
+    "adam",
     "attention",
     "dropout",
     "experts",

@@ -20,7 +20,7 @@ from shardwise._tensor.spec import Fit, Spec
 
 _NOT_POINTWISE = {"_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_mm"}
 _FUSED_OPTIMIZERS = {"_fused_adam", "_fused_adamw", "_fused_sgd", "_fused_adagrad"}
-_MIXED = object()
+MIXED = object()
 
 
 def is_pointwise_over_lists(name: str) -> bool:
@@ -43,7 +43,7 @@ def over_lists(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     shared = [value for value in values if isinstance(value, Tensor)]
     groups: dict[object, list[int]] = {}
     for index, row in enumerate(zip(*columns)):
-        groups.setdefault(_group_of(row, shared), []).append(index)
+        groups.setdefault(group_of(row, shared), []).append(index)
 
     def call(run: Any, indices: Sequence[int], change: Any) -> Any:
         chosen = [
@@ -54,7 +54,7 @@ def over_lists(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
     results: dict[int, Tensor] = {}
     for group, indices in groups.items():
-        if group is _MIXED:
+        if group is MIXED:
             for index in indices:
                 found = call(lambda a, k: _by_rule(func, a, k), [index], lambda value: value)
                 results.update({index: found[0]} if found else {})
@@ -75,25 +75,25 @@ def _by_rule(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return planned(func, args, kwargs) if leaves(DistTensor, (args, kwargs)) else func(*args, **kwargs)
 
 
-def _group_of(row: Sequence[Tensor], shared: Sequence[Tensor]) -> object:
-    """Items of one group need no move: their mesh, None for plain ones, or _MIXED."""
+def group_of(row: Sequence[Tensor], shared: Sequence[Tensor]) -> object:
+    """Items of one group need no move: their mesh, None for plain ones, or MIXED."""
     first = row[0]
     spec = first._spec if type(first) is DistTensor else None
     for tensor in (*row, *shared):
         if type(tensor) is DistTensor:
             if tensor._link is not None:
-                return _MIXED
+                return MIXED
             other = tensor._spec
             if spec is not None and other.fit is Fit.DENSE and (other is spec or _lie_alike(spec, other)):
                 continue
             is_everywhere = other.layout.grid is spec.layout.grid if spec else not has_outsiders(other.layout.grid)
             if not is_everywhere or (spec is None and not first.ndim):
-                return _MIXED
+                return MIXED
         elif spec is None:
             continue
         # A scalar serves all blocks, but its gradient would have to be summed.
         if tensor.ndim or (tensor.requires_grad and torch.is_grad_enabled()):
-            return _MIXED
+            return MIXED
     return spec and spec.layout.grid
 
 

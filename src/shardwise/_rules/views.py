@@ -133,17 +133,13 @@ def _pair_unit_dims(x: Operand, old: Products, new: Products, sizes: dict[Label,
             sizes[f"unit{index}"] = 1
 
 
-def _first_tensor(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
-    return args[0] if args else kwargs["input"]  # type: ignore[no-any-return]
-
-
 def _viewed(shape: Sequence[int]) -> Callable[..., Tensor]:
-    return lambda *args, **kwargs: _first_tensor(args, kwargs).view(shape)
+    return lambda input, *_, **__: input.view(shape)
 
 
 def _copied(shape: Sequence[int]) -> Callable[..., Tensor]:
-    def copy(*args: Any, **kwargs: Any) -> Tensor:
-        return _internals.view_as_copy(_first_tensor(args, kwargs).clone(memory_format=torch.contiguous_format), shape)
+    def copy(input: Tensor, *_: Any, **__: Any) -> Tensor:
+        return _internals.view_as_copy(input.clone(memory_format=torch.contiguous_format), shape)
 
     return copy
 
@@ -157,7 +153,7 @@ def expanded(result: Tensor, input: Operand, *args: Any, **kwargs: Any) -> Rule:
 
     def local(blocks: Blocks) -> Callable[..., Tensor]:
         shape = [size if dim is None else -1 for dim, size in zip(out, result.shape, strict=True)]
-        return lambda *args, **kwargs: _first_tensor(args, kwargs).expand(shape)
+        return lambda input, *_, **__: input.expand(shape)
 
     return _linear(input, dims, out, local=local)
 
@@ -232,7 +228,7 @@ def narrowed(result: Tensor, input: Operand, dim: int, start: int, length: int) 
 
     def local(blocks: Blocks) -> Callable[..., Tensor]:
         mine = blocks.window(window)
-        return lambda *args, **kwargs: _first_tensor(args, kwargs).narrow(dim, mine.start, mine.stop - mine.start)
+        return lambda input, *_, **__: input.narrow(dim, mine.start, mine.stop - mine.start)
 
     out = [window if other == window.label else other for other in range(input.ndim)]
     return _linear(input, numbered(input), out, local=local)
@@ -291,7 +287,7 @@ def pieces(result: Sequence[Tensor], *args: Any, **kwargs: Any) -> Rule | None:
         if not blocks.is_cut(dim):
             return blocks.func
         sizes = [mine.stop - mine.start for mine in map(blocks.window, windows)]
-        return lambda *args, **kwargs: _first_tensor(args, kwargs).split_with_sizes(sizes, dim)
+        return lambda input, *_, **__: input.split_with_sizes(sizes, dim)
 
     outputs = [[window if other == dim else other for other in range(x.ndim)] for window in windows]
     return _linear(x, numbered(x), *outputs, local=local)

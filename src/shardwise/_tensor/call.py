@@ -36,6 +36,10 @@ class Op:
         return leaves(kind, self._find_writes(args, kwargs))
 
 
+# Called with the op, its arguments, its keywords and its tensors, then the arguments and keywords with local blocks.
+Plan = Callable[[Op, Sequence[Any], dict[str, Any], list[Tensor], Sequence[Any], dict[str, Any]], Any]
+
+
 class Call(NamedTuple):
     op: Op
     args: Sequence[Any]

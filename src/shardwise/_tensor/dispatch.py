@@ -16,9 +16,9 @@ from shardwise import _internals
 from shardwise._comm import observer
 from shardwise._rules import table
 from shardwise._tensor import bypasses
-from shardwise._tensor.call import Call, Op
+from shardwise._tensor.call import Call, Op, Plan
 from shardwise._tensor.dist_tensor import DistTensor
-from shardwise._tensor.planning import Plan, make_plan
+from shardwise._tensor.planning import make_plan
 
 _MOST_PLANS = 8192
 _plans: dict[tuple[Any, ...], Plan] = {}
@@ -27,6 +27,9 @@ table.on_change += [_plans.clear, _ops.clear]
 
 _NO_KEYWORDS: dict[str, Any] = {}
 _HASHABLE = {type(None), type(...), str, torch.dtype, torch.device, torch.memory_format, torch.layout, torch.Size}
+_BOUNDS = (int, type(None))
+# By whether a number is finite and not zero.
+_NUMBER_KEYS = {kind: ((kind, False), (kind, True)) for kind in (int, float)}
 
 
 def dispatch(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
@@ -54,12 +57,14 @@ def run_op(op: Op, args: Sequence[Any], kwargs: dict[str, Any] | None, skip_hand
         kwargs = local_kwargs = _NO_KEYWORDS
     signature = tuple(key)
     plan = _plans.get(signature)
-    if plan is None:
-        plan = make_plan(Call(op, args, kwargs, tensors))
-        if len(_plans) >= _MOST_PLANS:
-            _plans.clear()
-        _plans[signature] = plan
-    return plan(op, args, kwargs, tensors, local_args, local_kwargs)
+    if plan is not None:
+        return plan(op, args, kwargs, tensors, local_args, local_kwargs)
+    plan = make_plan(Call(op, args, kwargs, tensors))
+    result = plan(op, args, kwargs, tensors, local_args, local_kwargs)
+    if len(_plans) >= _MOST_PLANS:
+        _plans.clear()
+    _plans[signature] = vars(plan).pop("shortcut", None) or plan
+    return result
 
 
 def planned(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -85,19 +90,26 @@ def _scan(values: Iterable[Any], key: list[Any], tensors: list[Tensor], reads_nu
             key.append(value._spec)
             tensors.append(value)
             value = value._local
-        elif kind is int or kind is float:
-            # 1, 1.0 and True are equal as keys, and index differently.
-            key.append((value if kind is int else (value,)) if reads_numbers else (kind, 0 < abs(value) < math.inf))
+        elif kind is int:
+            key.append(value if reads_numbers else _NUMBER_KEYS[kind][value != 0])
         elif kind in _HASHABLE:
             key.append(value)
+        elif kind is float:
+            # 1, 1.0 and True are equal as keys, and index differently.
+            key.append((value,) if reads_numbers else _NUMBER_KEYS[kind][0 < abs(value) < math.inf])
+        elif kind is tuple or kind is list:
+            key += kind, len(value)
+            value = kind(_scan(value, key, tensors, reads_numbers))
+        elif kind is slice and value.step is None and type(value.start) in _BOUNDS and type(value.stop) in _BOUNDS:
+            key.append((slice, value.start, value.stop))
+        elif kind is bool:
+            key.append((bool, value))
         elif isinstance(value, Tensor):
-            if _internals.transforms_are_active() or _internals.forward_ad_is_active():
+            if _internals.is_transforming():
                 bypasses.refuse_transformed(value)
             is_strided = value.layout is torch.strided and not value.is_nested
             key.append((value.shape, value.stride(), value.dtype) if is_strided else Tensor)
             tensors.append(value)
-        elif kind is bool:
-            key.append((bool, value))
         else:
             value = _scan_other(value, key, tensors, reads_numbers)
         local.append(value)

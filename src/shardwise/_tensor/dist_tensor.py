@@ -141,6 +141,16 @@ class DistTensor(Tensor):
     def numel(self) -> int:
         return self._spec.shape.numel()
 
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and args[0] is self._spec.dtype and not kwargs:
+            return self
+        return dispatch.dispatch(Tensor.to, (self, *args), kwargs)
+
+    def contiguous(self, *args: Any, **kwargs: Any) -> Any:
+        if self._spec.is_contiguous and not (args or kwargs):
+            return self
+        return dispatch.dispatch(Tensor.contiguous, (self, *args), kwargs)
+
     def get_strides(self) -> tuple[int, ...]:
         """The strides of this rank's block. `stride()` gives those of the tensor on one device."""
         return self._local.stride()
@@ -292,8 +302,8 @@ def _bound(func: Callable[..., Any]) -> Callable[..., Any]:
 # Bound on the class, a method skips torch's search for overrides, which costs as much as a small op.
 # Not `__getitem__`: it would make a 0-d tensor look like a sequence to `torch.tensor([x])`.
 _HOT_METHODS = """
-    __add__ __sub__ __mul__ __truediv__ __neg__ __matmul__ add add_ addcdiv_ addcmul_ contiguous div
-    expand lerp_ mean mul mul_ permute pow reshape rsqrt sqrt sum to transpose unsqueeze view
+    __add__ __sub__ __mul__ __truediv__ __neg__ __matmul__ __radd__ __rmul__ add add_ addcdiv_ addcmul_ chunk div
+    expand flatten float lerp_ mean mul mul_ permute pow reshape rsqrt sqrt sum transpose unsqueeze view
 """
 for _name in _HOT_METHODS.split():
     setattr(DistTensor, _name, _bound(getattr(Tensor, _name)))

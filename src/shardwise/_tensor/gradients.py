@@ -47,10 +47,10 @@ def get_grad(tensor: DistTensor) -> Tensor | None:
         return block.shown(tensor.shape)
     if block.layout is not torch.strided:
         return wrap_gradient(block, tensor._spec)
-    dense = in_order(block, tensor._spec.order)
-    if dense is not block:
-        tensor._local.grad = dense
-    tensor._wrapped_grad = wrap(dense, Spec.dense(tensor._spec.layout.reduced(), dense.dtype, tensor._spec.order))
+    spec = tensor._spec.of_gradient
+    if not (spec.is_contiguous and block.is_contiguous()) and (dense := in_order(block, spec.order)) is not block:
+        tensor._local.grad = block = dense
+    tensor._wrapped_grad = wrap(block, spec) if block.dtype is spec.dtype else wrap_gradient(block, spec, Fit.DENSE)
     return tensor._wrapped_grad
 
 

@@ -36,9 +36,9 @@ def stamp_of(block: Tensor) -> tuple[int, int]:
 class Pending:
     """A block that is one term of a reduction. It is reduced in place, so that all its views stay one with it."""
 
-    def __init__(self, block: Tensor, layout: Layout) -> None:
+    def __init__(self, block: Tensor, layout: Layout, ranks: collectives.Ranks | None = None) -> None:
         self.values: Tensor | None = block.data  # not a write that autograd should see
-        self.layout, self.ranks, self.op = layout, my_peers(layout.grid, layout.partial), layout.op
+        self.layout, self.ranks, self.op = layout, ranks or my_peers(layout.grid, layout.partial), layout.op
 
     def resolve(self, purpose: str = "") -> None:
         if self.values is not None:
@@ -49,7 +49,7 @@ class Pending:
     def update(self, tensor: DistTensor) -> None:
         """Take note if the reduction was done through another view. It never communicates."""
         if self.values is None:
-            tensor._spec, tensor._link = tensor._spec.with_layout(tensor._spec.layout.reduced()), None
+            tensor._spec, tensor._link = tensor._spec.reduced, None
 
 
 def _all_reduce(values: Tensor, links: Sequence[Pending], purpose: str) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shardwise import _internals
 from shardwise._comm import observer
+from shardwise._layout.grid import Grid
 from shardwise._layout.layout import Layout
 from shardwise._layout.strides import Order
 from shardwise._reshard.run import route
@@ -66,6 +67,10 @@ def _sharing_version(carry: Carry) -> Carry:
     return run
 
 
+def _as_it_is(alias: Tensor) -> Tensor:
+    return alias
+
+
 class Move:
     """From a tensor's layout to the one that an op needs, and back for the gradient, which arrives as `arriving`."""
 
@@ -76,7 +81,9 @@ class Move:
         # A slice of a gradient would keep all of it alive, and could end up shared by two leaves.
         self.back = functools.partial(self.backward, order=order, fresh=not self.backward.is_empty)
         self.ahead = functools.partial(route(source.reduced(), target), order=order)
-        self.lend = _sharing_version(functools.partial(self.forward, order=order))
+        self.lend = (
+            _as_it_is if self.forward.is_empty else _sharing_version(functools.partial(self.forward, order=order))
+        )
         self.copy = _sharing_version(functools.partial(self.forward, order=order, fresh=True))
         # A kernel may return no gradient for an empty block, and that rank must still take part.
         self.zeros_for_none = has_empty
@@ -109,7 +116,7 @@ def copy_to(block: Tensor, source: Layout, target: Layout, order: Order | None =
     return carried(block, copy, move.back, move.ahead, move.zeros_for_none)
 
 
-def sum_second_gradients(result: Tensor, layout: Layout) -> None:
+def sum_second_gradients(result: Tensor, grid: Grid, axes: Sequence[int]) -> None:
     """For a kernel's result that is one term of a sum. Its gradient needs no move, so it gets no node.
 
     But that replicated gradient meets divided work in backward, so under `create_graph` its own
@@ -119,7 +126,6 @@ def sum_second_gradients(result: Tensor, layout: Layout) -> None:
     if root.grad_fn is None:
         return
     position = root.output_nr
-    grid, axes = layout.grid, layout.partial
 
     def mark(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...] | None:
         gradient = gradients[position]

@@ -18,15 +18,12 @@ from shardwise._rules.infer import Inference, infer
 from shardwise._rules.names import with_torch_keywords
 from shardwise._rules.rule import Decline, Each, Lowering, Misfit, Operand, Rule
 from shardwise._tensor import apart, destinations, meshes
-from shardwise._tensor.call import Call, Op
+from shardwise._tensor.call import Call, Op, Plan
 from shardwise._tensor.dist_tensor import DistTensor
 from shardwise._tensor.fallback import Fallback
 from shardwise._tensor.links import settle
 from shardwise._tensor.rule_plan import RulePlan
 from shardwise._tensor.spec import Spec
-
-# Called with the op, its arguments, its keywords and its tensors, then the arguments and keywords with local blocks.
-Plan = Callable[[Op, Sequence[Any], dict[str, Any], list[Tensor], Sequence[Any], dict[str, Any]], Any]
 
 _WRITE_ONE_VALUE = {"fill", "zero", "masked_fill", "index_fill", "index_put", "setitem", "as_strided", "resize"}
 

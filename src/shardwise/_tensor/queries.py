@@ -32,6 +32,8 @@ def _from_global_metadata(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     "_python_dispatch _cdata _use_count record_stream Tensor.is_shared"
 )
 def _from_the_block(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if len(args) == 1 and not kwargs:
+        return func(block_of(args[0]))
     args, kwargs = map_leaves(Tensor, block_of, (args, kwargs))
     return func(*args, **kwargs)
 

@@ -13,7 +13,7 @@ from shardwise import _internals
 from shardwise._layout.grid import Coordinate
 from shardwise._layout.layout import Layout
 from shardwise._layout.strides import Order, is_dense, order_of
-from shardwise._reshard.run import in_order, my_coordinate
+from shardwise._reshard.run import in_order, my_coordinate, my_peers
 from shardwise._rules.arguments import leaves, replace_leaves
 from shardwise._rules.infer import Inference
 from shardwise._rules.rule import Each, Rule
@@ -63,22 +63,23 @@ class Results:
     def __init__(self, op: Op, rule: Rule, inference: Inference, specs: list[Spec]) -> None:
         self.op, self.rule, self.inference, self.specs = op, rule, inference, specs
         self.grid = specs[0].layout.grid
-        self._purpose = f"{getattr(op.func, '__name__', 'an op')} of {list(specs[0].shape)}"
         self._seen: dict[int, tuple[object, Spec]] = {}
         self._predicted: list[Order] | None = None
-        self._usual: tuple[Any, Any, Any, Spec] | None = None
+        self._summing = [my_peers(self.grid, out.partial) if out.partial else None for out in inference.outputs]
+        self.are_complete = not any(self._summing)
+        # The dtype, strides and shape of the last lone result that needed nothing but wrapping, and its spec.
+        self._usual: tuple[Any, Any, Any, Any] = (None, None, None, None)
 
-    def known_spec(self, result: Any) -> Spec | None:
-        """The spec of a lone result that needs nothing but wrapping."""
-        usual = self._usual
-        if usual and type(result) is Tensor and result.dtype is usual[0]:
-            return usual[3] if result.stride() == usual[1] and result.shape == usual[2] else None
+    def wrap_usual(self, result: Any) -> DistTensor | None:
+        """For a result that is none of the operands. None if it is not like the last."""
+        dtype, strides, shape, spec = self._usual
+        if type(result) is Tensor and result.dtype is dtype and result.stride() == strides and result.shape == shape:
+            return wrap(result, spec) if self.are_complete else self._pending(result, spec, 0)
         return None
 
     def wrap(self, call: Call, blocks: list[Tensor], moves: Mapping[int, Move], result: Any) -> Any:
-        spec = self.known_spec(result)
-        if spec is not None and not self.rule.is_view and result is not blocks[0]:
-            return wrap(result, spec)
+        if result is not blocks[0] and (wrapped := self.wrap_usual(result)) is not None:
+            return wrapped
         found = leaves(Tensor, result)
         if not found:
             return result
@@ -87,19 +88,17 @@ class Results:
         for index, (block, term) in enumerate(zip(found, terms_of(self.op, self.rule, result), strict=True)):
             same = next((position for position, given in enumerate(blocks) if given is block), None)
             if self.rule.is_view:
-                spec = self._view_spec(index, term, block, bool(moves))
-                outputs.append(wrap(block, spec, view_link))
-                self._note_usual(result, block, spec)
+                outputs.append(wrap(block, self._view_spec(index, term, block, bool(moves)), view_link))
             elif same is not None and not self.inference.outputs[term].partial:
                 outputs.append(call.tensors[same])
             else:
                 outputs.append(self._new_tensor(call, blocks, moves, result, index, term, block))
-        # Reading a scalar must be local, or `if rank == 0: print(loss)` would hang.
-        urgent = [t for t in outputs if isinstance(t, DistTensor) and (not t.ndim or self.rule.reduction != "sum")]
-        pending = [t for t in urgent if isinstance(t._link, Pending)]
-        resolve_together([t._link for t in pending if isinstance(t._link, Pending)], self._purpose)
-        for tensor in pending:
-            settle(tensor)
+        if not self.are_complete:
+            pending = [t for t in outputs if isinstance(t, DistTensor) and self._is_urgent(t)]
+            purpose = f"{getattr(self.op.func, '__name__', 'an op')} of {list(self.specs[0].shape)}" if pending else ""
+            resolve_together([t._link for t in pending if isinstance(t._link, Pending)], purpose)
+            for tensor in pending:
+                settle(tensor)
         return replace_leaves(Tensor, result, outputs)
 
     def _link_to(self, call: Call, blocks: list[Tensor], moves: Mapping[int, Move], position: int) -> Link | None:
@@ -131,19 +130,22 @@ class Results:
             return wrap(block, loose, self._link_to(call, blocks, moves, alias))
         if spec.fit is Fit.DENSE:
             block = in_order(block, spec.order)
-        if not output.partial:
-            self._note_usual(result, block, spec)
-            return wrap(block, spec)
-        if block.requires_grad and len(output.partial) > len(self.inference.carried):
+        # A user's op may alias an input in one call and not in the next.
+        if result is block and not (self.op.has_user_rule or (output.partial and self._is_urgent(block))):
+            self._usual = (block.dtype, block.stride(), block.shape, spec)
+        return self._pending(block, spec, term) if output.partial else wrap(block, spec)
+
+    def _is_urgent(self, pending: Tensor) -> bool:
+        """Reading a scalar must be local, or `if rank == 0: print(loss)` would hang."""
+        return not pending.ndim or self.rule.reduction != "sum"
+
+    def _pending(self, block: Tensor, spec: Spec, term: int) -> DistTensor:
+        axes, carried = self.inference.outputs[term].partial, self.inference.carried
+        if len(axes) > len(carried) and block.requires_grad:
             if self.rule.reduction != "sum":
                 raise RuntimeError(f"{self.op.title}: a {self.rule.reduction} over ranks has no gradient; detach it")
-            sum_second_gradients(block, spec.layout.with_partial(set(output.partial) - set(self.inference.carried)))
-        return wrap(block, spec, Pending(block, spec.layout))
-
-    def _note_usual(self, result: Any, block: Tensor, spec: Spec) -> None:
-        # A user's op may alias an input in one call and not in the next.
-        if result is block and not spec.layout.partial and not self.op.has_user_rule:
-            self._usual = (block.dtype, block.stride(), block.shape, spec)
+            sum_second_gradients(block, self.grid, [axis for axis in axes if axis not in carried])
+        return wrap(block, spec, Pending(block, spec.layout, self._summing[term]))
 
     def _view_spec(self, index: int, term: int, block: Tensor, was_moved: bool) -> Spec:
         seen = self._seen.get(index)

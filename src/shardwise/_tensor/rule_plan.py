@@ -14,8 +14,8 @@ from shardwise._internals import version_of
 from shardwise._reshard.run import my_coordinate, my_peers
 from shardwise._rules.infer import Inference
 from shardwise._rules.rule import Blocks, Operand, Rule
-from shardwise._tensor import memo, outside
-from shardwise._tensor.call import Call, Op
+from shardwise._tensor import memo, outside, shortcuts
+from shardwise._tensor.call import Call, Op, Plan
 from shardwise._tensor.dist_tensor import DistTensor, block_of, wrap
 from shardwise._tensor.fallback import Fallback
 from shardwise._tensor.links import Mirror, note_write
@@ -61,52 +61,11 @@ class RulePlan:
         self.reports = outside.has_outsiders(grid) and call.op.has_user_rule
         # Only a schema says what an op writes, so any other code of a user's has to be watched.
         self.watches_writes = call.op.has_user_rule and not isinstance(call.op.spelling.key, str)
-        self.is_direct = not (self.moves or self.voters or self.reports or self.watches_writes)
-        self.is_simple_write = written == [0] and call.op.is_torchs and call.op.spelling.is_in_place
-        # Where each tensor is a positional argument of its own, a moved block can simply take its place.
-        slots = [slot for slot, arg in enumerate(call.args) if isinstance(arg, Tensor)]
-        is_plain_call = not (written or rule.is_view or self.voters or self.reports or self.watches_writes)
-        self.slots = slots if is_plain_call and len(slots) == len(specs) else None
         self.has_succeeded = False
+        self.shortcut: Plan | None = None
 
-    def __call__(
-        self,
-        op: Op,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        tensors: list[Any],
-        local_args: Sequence[Any],
-        local_kwargs: dict[str, Any],
-    ) -> Any:
-        if self.is_direct and self.has_succeeded:
-            first = tensors[0]
-            if not self.written:
-                result = self.kernel(*local_args, **local_kwargs)
-                spec = self.results.known_spec(result)
-                if spec is not None:
-                    if not self.rule.is_view:
-                        return first if result is block_of(first) else wrap(result, spec)
-                    if first._link is None:
-                        return wrap(result, spec)
-                return self.results.wrap(Call(op, args, kwargs, tensors), list(map(block_of, tensors)), {}, result)
-            if self.is_simple_write and type(first) is DistTensor and first._link is None:
-                result = self.kernel(*local_args, **local_kwargs)
-                note_write(first._local, None)
-                return first if result is first._local else result
-        elif self.slots is not None and self.has_succeeded and not observer.active:
-            slots, moved = self.slots, list(local_args)
-            for position, move in self.moves.items():
-                moved[slots[position]] = memo.moved(tensors[position], moved[slots[position]], move)
-            result = self.kernel(*moved, **local_kwargs)
-            spec = self.results.known_spec(result)
-            if spec is not None and result is not moved[slots[0]]:
-                return wrap(result, spec)
-            return self.results.wrap(
-                Call(op, args, kwargs, tensors), [moved[slot] for slot in slots], self.moves, result
-            )
-        return self._run(Call(op, args, kwargs, tensors))
-
-    def _run(self, call: Call) -> Any:
+    def __call__(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[Tensor], *_: Any) -> Any:
+        call = Call(op, args, kwargs, tensors)
         if observer.active:
             for gather in self.gathers:
                 observer.announce(gather)
@@ -132,6 +91,8 @@ class RulePlan:
             elif isinstance(tensor, DistTensor):
                 note_write(tensor._local, tensor._link)
         wrapped = self.results.wrap(call, blocks, self.moves, result)
+        if not (self.has_succeeded or self.voters or self.reports or self.watches_writes):
+            self.shortcut = shortcuts.choose(self, call, wrapped)
         self.has_succeeded = True
         return wrapped
 

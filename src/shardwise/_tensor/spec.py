@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from typing import ClassVar
 from weakref import WeakValueDictionary
 
@@ -62,6 +63,19 @@ class Spec:
 
     def with_layout(self, layout: Layout) -> Spec:
         return Spec(layout, self.strides, self.dtype, self.offset, self.fit)
+
+    @functools.cached_property
+    def reduced(self) -> Spec:
+        """Once the sum that is pending has been made."""
+        return self.with_layout(self.layout.reduced())
+
+    @functools.cached_property
+    def of_gradient(self) -> Spec:
+        return Spec.dense(self.layout.reduced(), self.dtype, self.order)
+
+    @functools.cached_property
+    def is_contiguous(self) -> bool:
+        return is_dense(self.shape, self.strides)
 
     def operand(self) -> Operand:
         return Operand(self.layout, self.strides, self.offset, self.dtype, self.fit is Fit.DENSE)
