@@ -56,9 +56,15 @@ def tiny_step(put: Put, device: torch.device, cuts: Sequence[int | None] = (None
 
 def first_call(put: Put, device: torch.device, count: int) -> Callable[[], Tensor]:
     """A linear layer with a cut weight, on a batch size that it has not seen."""
-    weight = put(torch.ones(WIDTH, SHAPE[-1], device=device), 0)
+    weight = put(torch.ones(WIDTH, SHAPE[-1], device=device), 0).requires_grad_()
     batches = iter([put(torch.ones(size, *SHAPE[1:], device=device), None) for size in range(3, 3 + count)])
-    return lambda: torch.tensor(float(F.linear(next(batches), weight).shape[0]))
+    no_loss = torch.zeros(())
+
+    def step() -> Tensor:
+        F.linear(next(batches), weight)
+        return no_loss
+
+    return step
 
 
 def main() -> None:

@@ -20,12 +20,14 @@ _joined: object = None
 
 def rank() -> int:
     """This process's rank in the job. It never communicates, and works before the first mesh."""
-    return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", "0"))
+    everyone = dist.group.WORLD
+    return int(os.environ.get("RANK", "0")) if everyone is None else everyone.rank()
 
 
 def world_size() -> int:
     """The number of ranks in the job: 1 without a launcher."""
-    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
+    everyone = dist.group.WORLD
+    return int(os.environ.get("WORLD_SIZE", "1")) if everyone is None else everyone.size()
 
 
 def device() -> torch.device:

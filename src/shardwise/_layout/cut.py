@@ -6,6 +6,7 @@ the outermost factor can be whole, and a factor that is cut has absorbed the who
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -173,7 +174,7 @@ def local_window(cut: Cut, size: int, picked: range, coordinate: Coordinate) -> 
 
 
 def axes_of(cut: Cut) -> tuple[int, ...]:
-    return tuple(axis for factor in cut for axis in factor.axes)
+    return cut[0].axes if len(cut) == 1 else tuple(axis for factor in cut for axis in factor.axes)
 
 
 def keep_axes(cut: Cut, kept: Iterable[int]) -> Cut:
@@ -196,8 +197,10 @@ def local_size(cut: Cut, size: int, coordinate: Coordinate) -> int:
     return math.prod(stop - start for start, stop in (factor.block(coordinate) for factor in cut))
 
 
-def smallest_block(cut: Cut, size: int) -> int:
-    return math.prod(min(factor.lengths()) for factor in cut) if cut else size
+@functools.lru_cache(maxsize=1024)
+def smallest_block(cut: Cut) -> int:
+    """For a dim that is cut."""
+    return math.prod(min(factor.lengths()) for factor in cut)
 
 
 def runs(cut: Cut, size: int, coordinate: Coordinate) -> list[Run]:

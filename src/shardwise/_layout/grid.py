@@ -20,6 +20,7 @@ class Grid:
     names: tuple[str, ...]
     strides: tuple[int, ...]
     _positions: dict[int, int]
+    _last: tuple[int, Coordinate | None] = (-1, None)  # most calls ask about one rank
 
     def __new__(cls, ranks: Sequence[int], shape: Sequence[int], names: Sequence[str]) -> Grid:
         key = (tuple(ranks), tuple(shape), tuple(names))
@@ -45,10 +46,12 @@ class Grid:
 
     def coordinate(self, rank: int) -> Coordinate | None:
         """Where `rank` sits, or None if it is outside."""
-        position = self._positions.get(rank)
-        if position is None:
-            return None
-        return tuple(position // stride % size for stride, size in zip(self.strides, self.shape, strict=True))
+        asked, found = self._last
+        if rank != asked:
+            position, pairs = self._positions.get(rank), zip(self.strides, self.shape, strict=True)
+            found = None if position is None else tuple(position // stride % size for stride, size in pairs)
+            self._last = rank, found
+        return found
 
     def rank_at(self, coordinate: Coordinate) -> int:
         return self.ranks[sum(index * stride for index, stride in zip(coordinate, self.strides, strict=True))]

@@ -46,7 +46,7 @@ class Layout:
         if layout is None:
             layout = _interned[key] = super().__new__(cls)
             layout.grid, layout.shape, layout.cuts, layout.partial, layout.op, layout.idle = key
-            layout.cut_axes = frozenset(axis for cut in all_cuts for factor in cut for axis in factor.axes)
+            layout.cut_axes = frozenset([axis for cut in all_cuts for factor in cut for axis in factor.axes])
         return layout
 
     def __reduce__(self) -> tuple[type[Layout], tuple[object, ...]]:
@@ -70,7 +70,9 @@ class Layout:
         return Layout(self.grid, self.shape, self.cuts, idle=idle)
 
     def local_shape(self, coordinate: Coordinate) -> tuple[int, ...]:
-        return tuple(cuts_.local_size(cut, size, coordinate) for cut, size in zip(self.cuts, self.shape, strict=True))
+        return tuple(
+            [cuts_.local_size(cut, size, coordinate) if cut else size for cut, size in zip(self.cuts, self.shape)]
+        )
 
     def block(self, coordinate: Coordinate) -> list[list[Run]]:
         """For each dim, the runs of global indices that a rank holds."""
@@ -79,7 +81,7 @@ class Layout:
     @cached_property
     def thinnest(self) -> float:
         """The shortest side that any rank has along a dim that is cut."""
-        sides = (cuts_.smallest_block(cut, size) for cut, size in zip(self.cuts, self.shape, strict=True) if cut)
+        sides = [cuts_.smallest_block(cut) for cut in self.cuts if cut]
         return min(sides, default=math.inf)
 
     @cached_property

@@ -278,7 +278,7 @@ def _dealt_out(rows: Tensor) -> Tensor:
         return rows
     layout = rows._layout
     cut = cuts_.even_cut(len(rows), layout.partial, layout.grid.shape)
-    if not cut or layout.cuts[0] or not cuts_.smallest_block(cut, len(rows)):
+    if not cut or layout.cuts[0] or not cuts_.smallest_block(cut):
         return rows
     return convert.resharded(rows, Layout(layout.grid, layout.shape, (cut, *layout.cuts[1:])))
 

@@ -49,6 +49,8 @@ class Plan(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def plan_reshard(source: Layout, target: Layout) -> Plan:
+    if source is target:
+        return Plan((), 0.0)
     kept = set(source.partial) & set(target.partial) if source.op == target.op else set()
     scattered = set(source.partial) & target.cut_axes
     reduced = set(source.partial) - kept - scattered

@@ -13,6 +13,7 @@ from shardwise._reshard.plan import plan_reshard
 from shardwise._rules.rule import Decline, Dim, Dims, Each, Label, Operand, Rule, Window, labels_of
 
 Assignment = dict[Label, Cut]
+_COMPOUND = (tuple, Window)
 
 
 class Output(NamedTuple):
@@ -59,13 +60,13 @@ class _Problem:
         self.free = self._free_labels()
 
     def _free_labels(self) -> set[Label]:
-        free = set(self.sizes) - set(self.rule.whole)
-        for dims in [*self.dims, *self.outputs]:
-            labels = _labels(dims)
+        free = self.sizes.keys() - self.rule.whole
+        of_outputs = list(map(_labels, self.outputs))
+        for labels in [*map(_labels, self.dims), *of_outputs]:
             if len(set(labels)) < len(labels):
                 free -= {label for label in labels if labels.count(label) > 1}
-        for dims in self.outputs:
-            free &= {*_labels(dims), *self.rule.summed}
+        for labels in of_outputs:
+            free &= {*labels, *self.rule.summed}
         for operand in self.written:
             free &= set(_labels(self.rule.inputs.get(operand, ())))
         return free
@@ -83,8 +84,8 @@ class _Problem:
         offers: dict[Label, list[Cut]] = {}
         for operand, dims in zip(self.operands, self.dims, strict=True):
             for dim, cut in zip(dims, operand.layout.cuts, strict=True):
-                labels = labels_of(dim)
-                for coarser in _coarsenings(cut) if cut and labels else ():
+                labels = labels_of(dim) if cut else ()
+                for coarser in _coarsenings(cut) if labels else ():
                     parts = cuts_.split(coarser, [self.sizes[label] for label in labels])
                     for label, part in zip(labels, parts or (), strict=False):
                         self._offer(offers, label, part)
@@ -102,24 +103,29 @@ class _Problem:
     def _offer(self, offers: dict[Label, list[Cut]], label: Label, cut: Cut) -> None:
         if not cut or label not in self.free or cut in offers.get(label, ()):
             return
-        if not self.rule.empty_ok and not cuts_.smallest_block(cut, self.sizes[label]):
+        if not self.rule.empty_ok and not cuts_.smallest_block(cut):
             return
         windows = [dim for dims in self.outputs for dim in dims if isinstance(dim, Window) and dim.label == label]
         if all(cuts_.window(cut, dim.picked) is not None for dim in windows):
             offers.setdefault(label, []).append(cut)
 
-    def _cut_of(self, dim: Dim, chosen: Assignment) -> Cut:
+    def _cuts_of(self, dims: Dims, chosen: Assignment) -> tuple[Cut, ...]:
+        if not chosen:
+            return (WHOLE,) * len(dims)
+        return tuple([self._cut_of(d, chosen) if isinstance(d, _COMPOUND) else chosen.get(d, WHOLE) for d in dims])  # type: ignore[arg-type]
+
+    def _cut_of(self, dim: Window | tuple[Label, ...], chosen: Assignment) -> Cut:
         if isinstance(dim, Window):
             return cuts_.window(chosen.get(dim.label, WHOLE), dim.picked) or WHOLE
-        if isinstance(dim, tuple):
-            return cuts_.join((self.sizes[label], chosen.get(label, WHOLE)) for label in dim)
-        return WHOLE if dim is None else chosen.get(dim, WHOLE)
+        return cuts_.join((self.sizes[label], chosen.get(label, WHOLE)) for label in dim)
 
     def _layouts(self, chosen: Assignment) -> list[Layout]:
-        return [
-            Layout(self.grid, operand.shape, [self._cut_of(dim, chosen) for dim in dims])
-            for operand, dims in zip(self.operands, self.dims, strict=True)
-        ]
+        found = []
+        for operand, dims in zip(self.operands, self.dims):
+            have, cuts = operand.layout, self._cuts_of(dims, chosen)
+            is_same = cuts == have.cuts and not (have.partial or have.idle)
+            found.append(have if is_same else Layout(self.grid, have.shape, cuts))
+        return found
 
     def _traffic(self, chosen: Assignment) -> float:
         """Pending sums are not priced: the choice must not depend on whether one was resolved earlier."""
@@ -134,7 +140,8 @@ class _Problem:
         return total
 
     def _pending_axes(self, dims: Dims, chosen: Assignment) -> list[int]:
-        lacking = set(self.rule.summed) - set(_labels(dims))
+        summed = chosen.keys() & self.rule.summed
+        lacking = summed and summed - set(_labels(dims))
         return [axis for label in lacking for axis in cuts_.axes_of(chosen.get(label, WHOLE))]
 
     def _price(self, chosen: Assignment) -> tuple[float, int]:
@@ -164,12 +171,13 @@ class _Problem:
                 inputs[index] = layout.with_partial(carried)
             gradients.append(layout.with_partial(shared) if shared else layout)
         outputs = [
-            Output(tuple(self._cut_of(dim, chosen) for dim in dims), (*self._pending_axes(dims, chosen), *carried))
-            for dims in self.outputs
+            Output(self._cuts_of(dims, chosen), (*self._pending_axes(dims, chosen), *carried)) for dims in self.outputs
         ]
         return Inference(chosen, self.sizes, axes, inputs, gradients, outputs, carried)
 
     def _carried(self, inputs: list[Layout], axes: frozenset[int]) -> tuple[int, ...]:
+        if not self.rule.linear:
+            return ()
         pending = {operand.layout.partial if operand.layout.op == "sum" else () for operand in self.rule.linear}
         if len(pending) != 1 or self.written or self.rule.needs_copy or self.rule.reduction != "sum":
             return ()
@@ -180,7 +188,13 @@ class _Problem:
 
 
 def _labels(dims: Dims) -> list[Label]:
-    return [label for dim in dims for label in labels_of(dim)]
+    found: list[Label] = []
+    for dim in dims:
+        if isinstance(dim, _COMPOUND):
+            found += labels_of(dim)
+        elif dim is not None:
+            found.append(dim)
+    return found
 
 
 def _axes(chosen: Assignment) -> list[int]:
@@ -220,7 +234,7 @@ def _sizes_of_factors(rule: Rule) -> dict[Label, int]:
         for dim, size in zip(dims, operand.shape, strict=True):
             if isinstance(dim, tuple):
                 products.append((dim, size))
-            elif isinstance(dim, str | int) and sizes.setdefault(dim, size) != size:
+            elif isinstance(dim, (str, int)) and sizes.setdefault(dim, size) != size:
                 raise Decline
     for labels, size in sorted(products, key=lambda product: sum(label not in sizes for label in product[0])):
         unknown = [label for label in labels if label not in sizes]

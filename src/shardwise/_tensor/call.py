@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -47,11 +48,15 @@ class Call(NamedTuple):
     tensors: list[Tensor]  # plain and distributed, depth first
 
     def with_tensors(self, replacements: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+        if not self.kwargs and len(self.args) == len(self.tensors) and all(map(operator.is_, self.args, self.tensors)):
+            return tuple(replacements), {}
         found: tuple[Sequence[Any], dict[str, Any]] = replace_leaves(Tensor, (self.args, self.kwargs), replacements)
         return found
 
     def written_positions(self) -> list[int]:
         """Indices into `tensors`. A tensor that is passed twice is written only where the op writes."""
+        if not self.op.written(Tensor, self.args, self.kwargs):
+            return []
         slots = [_Slot(position) for position in range(len(self.tensors))]
         return sorted({slot.position for slot in self.op.written(_Slot, *self.with_tensors(slots))})
 

@@ -19,6 +19,7 @@ from shardwise._tensor import bypasses
 from shardwise._tensor.call import Call, Op, Plan
 from shardwise._tensor.dist_tensor import DistTensor
 from shardwise._tensor.planning import make_plan
+from shardwise._tensor.rule_plan import RulePlan
 
 _MOST_PLANS = 8192
 _plans: dict[tuple[Any, ...], Plan] = {}
@@ -63,7 +64,7 @@ def run_op(op: Op, args: Sequence[Any], kwargs: dict[str, Any] | None, skip_hand
     result = plan(op, args, kwargs, tensors, local_args, local_kwargs)
     if len(_plans) >= _MOST_PLANS:
         _plans.clear()
-    _plans[signature] = vars(plan).pop("shortcut", None) or plan
+    _plans[signature] = (isinstance(plan, RulePlan) and plan.take_shortcut()) or plan
     return result
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from shardwise import _internals
+from shardwise._comm import observer
 from shardwise._comm.mesh import ProcessMesh, mesh_of
 from shardwise._layout.layout import Layout
 from shardwise._layout.placements import Placement
@@ -26,7 +27,7 @@ _make_wrapper, _STRIDED = _internals.make_wrapper, torch.strided
 
 def wrap(block: Tensor, spec: Spec, link: Link | None = None) -> DistTensor:
     tensor: DistTensor = _make_wrapper(
-        DistTensor, spec.shape, spec.strides, spec.offset, None, spec.dtype, _STRIDED, block.device
+        DistTensor, spec.shape, spec.odd_strides, spec.odd_offset, None, spec.dtype, _STRIDED, block.device
     )
     tensor._local = block
     tensor._spec = spec
@@ -206,6 +207,8 @@ class DistTensor(Tensor):
     def backward(
         self, gradient: Any = None, retain_graph: Any = None, create_graph: bool = False, inputs: Any = None
     ) -> None:
+        if gradient is None and inputs is None and not (self._spec.shape or self._link or observer.active):
+            return torch.autograd.backward(self._local, None, retain_graph, create_graph)  # every rank has the scalar
         torch.autograd.backward(self, gradient, retain_graph, create_graph, inputs=inputs)
 
     def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +15,7 @@ from shardwise._layout.grid import Grid
 from shardwise._layout.layout import Layout
 from shardwise._rules.arguments import map_leaves
 from shardwise._tensor import meshes, outside
-from shardwise._tensor.call import Call
+from shardwise._tensor.call import Call, Op
 from shardwise._tensor.dist_tensor import DistTensor, block_of, wrap
 from shardwise._tensor.links import Link, Mirror, note_write, settle
 from shardwise._tensor.moves import plain_move
@@ -34,22 +35,47 @@ class Fallback:
         layouts = [t._spec.layout for t in call.tensors if isinstance(t, DistTensor)]
         self.has_work = self.has_outsiders or not all(layout.is_replicated for layout in layouts)
         self._needs_report: bool | None = None
+        self._last: tuple[object, Spec | None] = (None, None)
 
     def __call__(self, call: Call) -> Any:
         if self.has_outsiders and self._needs_report is None:
             self._needs_report = outside.needs_report(call)
         return self.run_on_members(call)
 
+    def run_on_replicas(
+        self, op: Op, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[Any], local: Any, named: Any
+    ) -> Any:
+        """The plan of a call that has no work and is not known to write."""
+        if any(type(tensor) is DistTensor and tensor._link is not None for tensor in tensors):
+            return self.run_on_members(Call(op, args, kwargs, tensors))
+        blocks = list(map(block_of, tensors))
+        versions = list(map(_internals.version_of, blocks))
+        result = op.func(*local, **named)
+        if type(result) is Tensor and versions == list(map(_internals.version_of, blocks)):
+            return self._wrap(tensors, blocks, {}, result)
+        return self._conclude(Call(op, args, kwargs, tensors), blocks, {}, versions, [], result)
+
     def run_on_members(self, call: Call) -> Any:
         blocks, mirrors = self._gather(call)
-        versions = [_internals.version_of(block) for block in blocks]
+        versions = list(map(_internals.version_of, blocks))
         shapes = [(block.shape, block.stride()) for block in map(blocks.__getitem__, self.written)]
         args, kwargs = call.with_tensors(blocks)
         run = functools.partial(call.op.func, *args, **kwargs)
         result = (
             outside.run_and_report(call.op.title, self.grid, blocks, self.written, run) if self._needs_report else run()
         )
+        return self._conclude(call, blocks, mirrors, versions, shapes, result)
 
+    def _conclude(
+        self,
+        call: Call,
+        blocks: list[Tensor],
+        mirrors: dict[int, Mirror],
+        versions: list[int],
+        shapes: Any,
+        result: Any,
+    ) -> Any:
+        """`versions` of the blocks, and `shapes` of those known to be written, are from before the call."""
         written = self.written or [i for i, block in enumerate(blocks) if _internals.version_of(block) != versions[i]]
         for position in {id(call.tensors[i]): i for i in written}.values():
             tensor, block = call.tensors[position], blocks[position]
@@ -89,7 +115,12 @@ class Fallback:
             if isinstance(tensor, DistTensor) and _internals.same_storage(block, result):
                 link = mirrors.get(id(tensor)) or tensor._link
                 fit = Fit.DENSE if id(tensor) in mirrors else tensor._spec.fit
-        return wrap(result, Spec.like(result, Layout(self.grid, result.shape), fit), link)
+        form = (result.shape, result.stride(), result.dtype, result.storage_offset(), fit)
+        last_form, spec = self._last
+        if spec is None or form != last_form:
+            spec = Spec.like(result, Layout(self.grid, result.shape), fit)
+            self._last = form, spec
+        return wrap(result, spec, link)
 
 
 def _announce(op: str, tensor: DistTensor) -> None:

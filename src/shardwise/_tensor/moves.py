@@ -14,7 +14,7 @@ from shardwise._comm import observer
 from shardwise._layout.grid import Grid
 from shardwise._layout.layout import Layout
 from shardwise._layout.strides import Order
-from shardwise._reshard.run import route
+from shardwise._reshard.run import Route, route
 from shardwise._reshard.transfer import next_serial, transfer
 from shardwise._tensor import staging
 
@@ -75,22 +75,39 @@ class Move:
     """From a tensor's layout to the one that an op needs, and back for the gradient, which arrives as `arriving`."""
 
     def __init__(self, source: Layout, target: Layout, arriving: Layout, order: Order | None, has_empty: bool) -> None:
-        self.source, self.target, self.arriving = source, target, arriving
+        self.source, self.target, self.arriving, self.order = source, target, arriving, order
         self.forward = route(source, target)
-        self.backward = route(arriving, source.reduced())
-        # A slice of a gradient would keep all of it alive, and could end up shared by two leaves.
-        self.back = functools.partial(self.backward, order=order, fresh=not self.backward.is_empty)
-        self.ahead = functools.partial(route(source.reduced(), target), order=order)
-        self.lend = (
-            _as_it_is if self.forward.is_empty else _sharing_version(functools.partial(self.forward, order=order))
-        )
-        self.copy = _sharing_version(functools.partial(self.forward, order=order, fresh=True))
         # A kernel may return no gradient for an empty block, and that rank must still take part.
         self.zeros_for_none = has_empty
 
+    # The rest is made when it is first needed: a call with a new shape should not wait for what it does not use.
+
+    @functools.cached_property
+    def backward(self) -> Route:
+        return route(self.arriving, self.source.reduced())
+
+    @functools.cached_property
+    def back(self) -> Carry:
+        # A slice of a gradient would keep all of it alive, and could end up shared by two leaves.
+        return functools.partial(self.backward, order=self.order, fresh=not self.backward.is_empty)
+
+    @functools.cached_property
+    def ahead(self) -> Carry:
+        return functools.partial(route(self.source.reduced(), self.target), order=self.order)
+
+    @functools.cached_property
+    def lend(self) -> Carry:
+        if self.forward.is_empty:
+            return _as_it_is
+        return _sharing_version(functools.partial(self.forward, order=self.order))
+
+    @functools.cached_property
+    def copy(self) -> Carry:
+        return _sharing_version(functools.partial(self.forward, order=self.order, fresh=True))
+
     @property
     def is_idle(self) -> bool:
-        return self.forward.is_empty and self.backward.is_empty
+        return self.forward.is_empty and not self.arriving.partial and self.backward.is_empty
 
     def __call__(self, block: Tensor, fresh: bool = False) -> Tensor:
         """The moved block, which counts as the source for in-place checks. Without `fresh` it may be a view of it."""

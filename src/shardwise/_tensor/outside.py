@@ -54,7 +54,7 @@ def follow_version(stand_in: Tensor, real: Tensor) -> Tensor:
 
 
 def update_versions() -> None:
-    for counter, real in list(_followed.values()):
+    for counter, real in list(_followed.values()) if _followed else ():
         _internals.set_version(counter, _internals.version_of(real))
 
 

@@ -40,7 +40,8 @@ def make_plan(call: Call) -> Plan:
         return _as_plan(apart.run_apart)  # whether they may meet depends on when the call is made
     if meshes.needs_joining(call, grid):
         return _as_plan(functools.partial(meshes.run_joined, grid=grid))
-    _refuse_writes_to_broadcast_dims(call)
+    if written := call.written_positions():
+        _refuse_writes_to_broadcast_dims(call)
     if not all(map(meshes.is_strided, call.tensors)):
         return _as_plan(Fallback(call, grid))
     if call.kwargs.get("out") is not None and destinations.can_run_without_out(call):
@@ -56,7 +57,7 @@ def make_plan(call: Call) -> Plan:
             if isinstance(found, Lowering):
                 return _lowered(found, call.op)
             if found is not None:
-                return _by_rule(call, found, specs, operands)
+                return _by_rule(call, found, specs, operands, written)
         except Decline:
             pass
         except Misfit as misfit:
@@ -64,7 +65,7 @@ def make_plan(call: Call) -> Plan:
     fallback = Fallback(call, grid)
     if call.op.can_open and fallback.has_work:
         return _as_plan(functools.partial(_open_up, fallback=fallback))
-    return _as_plan(fallback)
+    return _as_plan(fallback) if fallback.has_work or written else fallback.run_on_replicas
 
 
 def _refuse_writes_to_broadcast_dims(call: Call) -> None:
@@ -102,8 +103,7 @@ def _lowered(lowering: Lowering, op: Op) -> Plan:
     return run
 
 
-def _by_rule(call: Call, rule: Rule, specs: list[Spec], operands: list[Operand]) -> Plan:
-    written = call.written_positions()
+def _by_rule(call: Call, rule: Rule, specs: list[Spec], operands: list[Operand], written: list[int]) -> Plan:
     if written and call.op.is_torchs and not _keeps_shape(rule, operands[written[0]], call.op):
         raise Decline
     inference = infer(rule, operands, [operands[position] for position in written])

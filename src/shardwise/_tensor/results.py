@@ -27,6 +27,8 @@ from shardwise._tensor.spec import Fit, Spec
 def terms_of(op: Op, rule: Rule, result: Any) -> list[int]:
     """For each tensor of a result, the index of the rule's output that describes it."""
     declared = rule.outputs
+    if len(declared) == 1 and type(result) is Tensor:
+        return [0]
     groups = [len(leaves(Tensor, item)) for item in (result if isinstance(result, tuple | list) else [result])]
     count = sum(groups)
     if len(declared) == 1 and (isinstance(declared[0], Each) or isinstance(result, list)):
@@ -99,7 +101,7 @@ class Results:
             resolve_together([t._link for t in pending if isinstance(t._link, Pending)], purpose)
             for tensor in pending:
                 settle(tensor)
-        return replace_leaves(Tensor, result, outputs)
+        return outputs[0] if result is found[0] else replace_leaves(Tensor, result, outputs)
 
     def _link_to(self, call: Call, blocks: list[Tensor], moves: Mapping[int, Move], position: int) -> Link | None:
         """The link of a result that aliases the block of this operand."""
@@ -128,7 +130,7 @@ class Results:
         if alias is not None:
             loose = Spec(spec.layout, spec.strides, spec.dtype, fit=Fit.LOOSE)
             return wrap(block, loose, self._link_to(call, blocks, moves, alias))
-        if spec.fit is Fit.DENSE:
+        if spec.fit is Fit.DENSE and not (spec.odd_strides is None and block.is_contiguous()):
             block = in_order(block, spec.order)
         # A user's op may alias an input in one call and not in the next.
         if result is block and not (self.op.has_user_rule or (output.partial and self._is_urgent(block))):
@@ -173,15 +175,16 @@ class Results:
             return Spec.like(block, layout)
         is_thick = all(needed.thinnest > 1 for needed in self.inference.inputs)
         if is_thick and worst_fit <= (Fit.GAPS if rule.orderly else Fit.DENSE):
-            return Spec.dense(layout, block.dtype, order_of(block.shape, block.stride()))
+            order = None if block.is_contiguous() else order_of(block.shape, block.stride())
+            return Spec.dense(layout, block.dtype, order)
         if hinted := rule.order or (rule.cpu_order if block.is_cpu else None):
             return Spec.dense(layout, block.dtype, hinted)
         if rule.orderly and all(is_dense(spec.shape, spec.strides) for spec in self.specs):
             return Spec.dense(layout, block.dtype)
         if self._predicted is None:
             self._predicted = self._orders_on_meta(call) if self.op.is_torchs else []
-        order = self._predicted[index] if index < len(self._predicted) else ()
-        return Spec.dense(layout, block.dtype, order if len(order) == block.ndim else None)
+        predicted = self._predicted[index] if index < len(self._predicted) else ()
+        return Spec.dense(layout, block.dtype, predicted if len(predicted) == block.ndim else None)
 
     def _orders_on_meta(self, call: Call) -> list[Order]:
         args, kwargs = call.with_tensors([spec.operand().meta for spec in self.specs])

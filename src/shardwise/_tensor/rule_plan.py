@@ -46,19 +46,19 @@ class RulePlan:
         has_empty = any(layout.thinnest == 0 for layout in inference.inputs)
         self.moves: dict[int, Move] = {}
         for position, (spec, needed, arriving) in enumerate(zip(specs, inference.inputs, inference.gradients)):
-            move = Move(spec.layout, needed, arriving, None if rule.is_view else spec.order, has_empty)
             is_differentiable = spec.dtype.is_floating_point or spec.dtype.is_complex
-            if rule.needs_copy or not (move.forward.is_empty and (move.backward.is_empty or not is_differentiable)):
+            if spec.layout is needed and (arriving is needed or not is_differentiable) and not rule.needs_copy:
+                continue
+            move = Move(spec.layout, needed, arriving, None if rule.is_view else spec.order, has_empty)
+            if rule.needs_copy or not move.forward.is_empty or (is_differentiable and not move.is_idle):
                 self.moves[position] = move
         self.gathers = [
             observer.Gather(call.op.title, move.source, move.target, is_fallback=False)
             for move in self.moves.values()
             if move.source.cut_axes - move.target.cut_axes
         ]
-        checked = [inference.inputs[i] for i, operand in enumerate(operands) if operand in rule.checked]
-        voting_axes = sorted({axis for layout in checked for axis in layout.cut_axes})
-        self.voters = my_peers(grid, voting_axes) if voting_axes else None
-        self.reports = outside.has_outsiders(grid) and call.op.has_user_rule
+        self.voters = _voters(rule, operands, inference) if rule.checked else None
+        self.reports = call.op.has_user_rule and outside.has_outsiders(grid)
         # Only a schema says what an op writes, so any other code of a user's has to be watched.
         self.watches_writes = call.op.has_user_rule and not isinstance(call.op.spelling.key, str)
         self.has_succeeded = False
@@ -95,6 +95,11 @@ class RulePlan:
             self.shortcut = shortcuts.choose(self, call, wrapped)
         self.has_succeeded = True
         return wrapped
+
+    def take_shortcut(self) -> Plan | None:
+        """What serves later calls faster, if anything does. It refers to this plan, so the plan lets go of it."""
+        shortcut, self.shortcut = self.shortcut, None
+        return shortcut
 
     def _prepare(self, tensors: list[Tensor]) -> tuple[list[Tensor], dict[int, Mirror]]:
         blocks, mirrors = list(map(block_of, tensors)), {}
@@ -137,6 +142,12 @@ class RulePlan:
         if collectives.any_rank(failed, self.voters or ()):
             raise _FailedSomewhere
         return result
+
+
+def _voters(rule: Rule, operands: list[Operand], inference: Inference) -> collectives.Ranks | None:
+    checked = [inference.inputs[i] for i, operand in enumerate(operands) if operand in rule.checked]
+    axes = sorted({axis for layout in checked for axis in layout.cut_axes})
+    return my_peers(checked[0].grid, axes) if axes else None
 
 
 class _FailedSomewhere(Exception):

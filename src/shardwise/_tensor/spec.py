@@ -34,13 +34,17 @@ class Spec:
     fit: Fit
     shape: torch.Size
     order: Order
+    # The strides and offset, or None where they are a new tensor's: a wrapper is then a third cheaper to make.
+    odd_strides: tuple[int, ...] | None
+    odd_offset: int | None
     has_seen_empty_blocks: ClassVar[bool] = False
 
     def __new__(
         cls, layout: Layout, strides: tuple[int, ...], dtype: torch.dtype, offset: int = 0, fit: Fit = Fit.DENSE
     ) -> Spec:
-        order = order_of(layout.shape, strides)
-        if fit is Fit.DENSE and not is_dense(layout.shape, strides, order):
+        is_usual = strides == dense_strides(layout.shape)
+        order = tuple(range(len(strides))) if is_usual else order_of(layout.shape, strides)
+        if fit is Fit.DENSE and not is_usual and not is_dense(layout.shape, strides, order):
             fit = Fit.GAPS
         key = (layout, strides, offset, dtype, fit)
         spec = _interned.get(key)
@@ -48,7 +52,8 @@ class Spec:
             spec = _interned[key] = super().__new__(cls)
             spec.layout, spec.strides, spec.offset, spec.dtype, spec.fit = key
             spec.shape, spec.order = torch.Size(layout.shape), order
-            if layout.thinnest == 0:
+            spec.odd_strides, spec.odd_offset = None if is_usual and not offset else strides, offset or None
+            if layout.cut_axes and layout.thinnest == 0:
                 Spec.has_seen_empty_blocks = True
         return spec
 
