@@ -1,15 +1,17 @@
 # ARGS goes to the target's program: make demo ARGS="--mesh dp=2,tp=2"
 PYTHON ?= python3
 BIN := .venv/bin
+# Ranks spend much of their time waiting for each other, so two files run at once.
+WORKERS ?= -n 2 --dist loadfile
 INSTALLED := .venv/.installed
 
 .PHONY: test test-all lint demo bench
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -q -m "not slow" $(ARGS)
+	$(BIN)/python -m pytest -q $(WORKERS) -m "not slow" $(ARGS)
 
 test-all: $(INSTALLED)
-	$(BIN)/python -m pytest -q $(ARGS)
+	$(BIN)/python -m pytest -q $(WORKERS) $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

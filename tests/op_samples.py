@@ -101,7 +101,7 @@ def _recurrent_samples():
 def _arithmetic_samples():
     x, y, counts = _floats(4, 5), _floats(4, 5), _ints(5, 4, 5) + 1
     scales, zero_points = torch.rand(5) + 0.1, _ints(5, 5).int()
-    yield _each("clone _to_copy zero log_sigmoid log_sigmoid_forward", x)
+    yield _each("clone _to_copy zero relu silu log_sigmoid log_sigmoid_forward", x)
     yield _each("copy_", x, y) + _each("fill", x, 2.0) + _call(torch.threshold, x, 0.1, 2.0)
     yield _call(lambda x: (7 // x, 7 % x, 7 / x, x.__rdiv__(7), x.cpu(), x.to(torch.float32)), counts)
     if torch.cuda.is_available():

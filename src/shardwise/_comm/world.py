@@ -15,6 +15,9 @@ from shardwise import _internals
 
 _DEFAULT_TIMEOUT_SECONDS = 1800
 _groups: dict[tuple[int | str, ...], dist.ProcessGroup] = {}
+# Hashing thousands of ranks costs more than an op, and plans ask with the same tuple each time.
+_by_identity: dict[tuple[int, str], tuple[tuple[int, ...], dist.ProcessGroup]] = {}
+_MOST_BY_IDENTITY = 256
 _joined: object = None
 
 
@@ -63,7 +66,7 @@ def join() -> bool:
     elif os.environ.get("SHARDWISE_TIMEOUT") and not is_simulated() and dist.group.WORLD is not None:
         dist.group.WORLD.set_timeout(timeout())
         _internals.default_store().set_timeout(timeout())
-    _groups.clear()
+    _forget_groups()
     _joined = dist.group.WORLD
     return True
 
@@ -72,10 +75,15 @@ def _leave(pid: int) -> None:
     global _joined
     if os.getpid() != pid:  # a forked child has none of the threads that a group waits for as it ends
         return
-    _groups.clear()
+    _forget_groups()
     _joined = None
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+def _forget_groups() -> None:
+    _groups.clear()
+    _by_identity.clear()
 
 
 def _preferred_backend() -> str:
@@ -104,9 +112,15 @@ def stages_through_cpu() -> bool:
 
 def group(ranks: tuple[int, ...], purpose: str = "") -> dist.ProcessGroup:
     """The group of `ranks`, in that order, one for each purpose. Its members make it together, when they first ask."""
+    known = _by_identity.get((id(ranks), purpose))
+    if known is not None:
+        return known[1]
     key: tuple[int | str, ...] = (*ranks, purpose) if purpose else ranks
+    if len(_by_identity) >= _MOST_BY_IDENTITY:
+        _by_identity.clear()
     found = _groups.get(key)
     if found is None:
         name = "shardwise-" + hashlib.sha256(repr(key).encode()).hexdigest()[:24]
         found = _groups[key] = _internals.new_member_group(ranks, _backend(), name, timeout())
+    _by_identity[id(ranks), purpose] = ranks, found
     return found

@@ -26,6 +26,7 @@ UNTAGGED = """
     special_erfinv special_exp2 special_expm1 special_log1p special_gammaln special_psi special_digamma
     special_polygamma special_i0 special_ndtr special_round special_sinc special_xlogy special_gammainc
     special_gammaincc special_multigammaln fake_quantize_per_tensor_affine log_sigmoid_forward
+    F.relu F.silu
 """
 # Tagged in some releases of torch, but with a form that is not pointwise.
 _EXCEPTIONS = {"where", "max", "min", "equal"}
