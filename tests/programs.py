@@ -24,7 +24,7 @@ def cut(tensor, mesh, dim):
     return sw.shard_tensor(tensor, mesh, spec)
 
 
-def whole(value):
+def gathered(value):
     return value.full() if isinstance(value, sw.DistTensor) else value
 
 
@@ -35,11 +35,11 @@ def outcome(program, inputs, traffic):
     with traffic:
         results = tree_leaves(program(*copies))
     after = torch.rand(())
-    results = [whole(result) for result in results]
+    results = [gathered(result) for result in results]
     losses = [(r * torch.rand(r.shape)).sum() for r in results if isinstance(r, torch.Tensor) and r.requires_grad]
     sources = [tensor for tensor in inputs if tensor.requires_grad]
     gradients = torch.autograd.grad(sum(losses), sources, allow_unused=True) if losses and sources else ()
-    return results, [whole(gradient) for gradient in gradients], after
+    return results, [gathered(gradient) for gradient in gradients], after
 
 
 def layouts_of(inputs):

@@ -3,10 +3,13 @@
 from shardwise._ops import (
     adam,
     attention,
+    class_losses,
     dropout,
+    embeddings,
     experts,
     foreach,
     gradient_lists,
+    index_lists,
     indexing,
     lookups,
     metadata,
@@ -14,16 +17,18 @@ from shardwise._ops import (
     rearranging,
     reductions,
     sampling,
-    vocabulary,
 )
 
 __all__ = [
     "adam",
     "attention",
+    "class_losses",
     "dropout",
+    "embeddings",
     "experts",
     "foreach",
     "gradient_lists",
+    "index_lists",
     "indexing",
     "lookups",
     "metadata",
@@ -31,5 +36,4 @@ __all__ = [
     "rearranging",
     "reductions",
     "sampling",
-    "vocabulary",
 ]

@@ -65,10 +65,22 @@ def number_on_all_ranks(tensor: Tensor) -> Any:
     return outside.tell_outsiders(grid, "item", None if grid.coordinate(world.rank()) is None else tensor.item())
 
 
-def require_in_range(indices: Tensor, size: int, message: str) -> None:
-    """Masking would hide an index that no rank holds. On CUDA this is a device-side assertion, as on one device."""
-    is_valid = (indices >= 0) & (indices < size)
-    if indices.is_cuda:
+def checked_indices(index: Tensor, size: int, wraps: bool, refuse: Callable[[], Any]) -> Tensor:
+    """The non-negative indices. Masking would hide one that no rank holds, so `refuse` raises torch's error for it.
+
+    On CUDA the check is a device-side assertion, as on one device.
+    """
+    is_valid = (index >= (-size if wraps else 0)) & (index < size)
+    if index.is_cuda:
         _internals.assert_later(is_valid.all())
-    elif collectives.has_values(indices) and not is_valid.all():
-        raise IndexError(message.format(index=int(indices[~is_valid][0])))
+    elif collectives.has_values(index) and not is_valid.all():
+        refuse()
+        raise IndexError(f"index {int(index[~is_valid][0])} is out of bounds for a dimension with size {size}")
+    return torch.where(index < 0, index + size, index) if wraps else index
+
+
+def require_in_range(indices: Tensor, size: int, message: str) -> None:
+    def refuse() -> None:
+        raise IndexError(message.format(index=int(indices[(indices < 0) | (indices >= size)][0])))
+
+    checked_indices(indices, size, False, refuse)

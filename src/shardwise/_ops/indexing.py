@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shardwise._ops.blockwise import number_on_all_ranks
-from shardwise._ops.lookups import read_at, write_at
+from shardwise._ops.index_lists import read_at, write_at
 from shardwise._rules.arguments import map_leaves
 from shardwise._rules.rule import Operand
 from shardwise._rules.table import lowering

@@ -10,7 +10,7 @@ from shardwise._layout import cut as cuts_
 from shardwise._layout.cut import WHOLE, Cut
 from shardwise._layout.layout import Layout
 from shardwise._reshard.plan import plan_reshard
-from shardwise._rules.rule import Decline, Dim, Dims, Each, Label, Operand, Rule, Window, labels_of
+from shardwise._rules.rule import Decline, Dims, Each, Label, Operand, Rule, Window, labels_of
 
 Assignment = dict[Label, Cut]
 _COMPOUND = (tuple, Window)

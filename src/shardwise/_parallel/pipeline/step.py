@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ from shardwise._layout.grid import Grid
 from shardwise._layout.layout import Layout
 from shardwise._parallel.pipeline import adoption, placeholders, schedules
 from shardwise._parallel.pipeline.loans import Loans
+from shardwise._parallel.pipeline.outcomes import Outcome, raise_any_failure
 from shardwise._parallel.pipeline.scope import Copy, Scope
 from shardwise._parallel.pipeline.skipping import Lessons
 from shardwise._parallel.pipeline.stages import Stages
@@ -64,18 +65,6 @@ class _Microbatch:
     received: list[_Crossing] = dataclasses.field(default_factory=list)
     transfers: int = 0
     loss: Tensor | None = None
-
-
-class _Outcome(NamedTuple):
-    """What a rank tells all the others at the end."""
-
-    error: Exception | None
-    microbatches: int
-    losses: dict[int, float]
-    have_gradients: set[int]
-    repaid: set[int]
-    skippable: set[int]
-    adopted: set[int]
 
 
 class Step(Scope):
@@ -308,7 +297,7 @@ class Step(Scope):
         for index, tensor in adopted.items():
             adoption.give_back(tensor, has_succeeded and all(index in outcome.adopted for outcome in outcomes))
         Scope.passes_begun = first_pass + max(outcome.microbatches for outcome in outcomes)
-        _raise_any_failure(error, outcomes, stages.whole.ranks)
+        raise_any_failure(error, outcomes, stages.whole.ranks)
 
         self.lessons.keep(set.intersection(*(outcome.skippable for outcome in outcomes)))
         if self.trains:
@@ -320,34 +309,13 @@ class Step(Scope):
 
     def _outcome(
         self, error: Exception | None, count: int, parameters: list[nn.Parameter], adopted: set[int]
-    ) -> _Outcome:
+    ) -> Outcome:
         if error is not None:
-            return _Outcome(together.portable(error), count, {}, set(), set(), set(), set())
+            return Outcome(together.portable(error), count, {}, set(), set(), set(), set())
         mine = [(i, p) for i, p in enumerate(parameters) if self.stages.holder_of(p) == self.stages.mine]
         have_gradients = {index for index, parameter in mine if placeholders.has_gradient(parameter)}
         losses = {index: loss.item() for index, loss in self._losses.items()}
-        return _Outcome(None, count, losses, have_gradients, self._loans.with_gradients(), self.lessons.good(), adopted)
-
-
-def _raise_any_failure(own: Exception | None, outcomes: list[_Outcome], ranks: Sequence[int]) -> None:
-    for rank, outcome in zip(ranks, outcomes, strict=True):
-        if outcome.microbatches != outcomes[0].microbatches:
-            raise ValueError(
-                f"rank {ranks[0]} has {outcomes[0].microbatches} micro-batches and rank {rank} has "
-                f"{outcome.microbatches}; give every rank the same ones"
-            )
-    if own is not None and not isinstance(own, PeerStopped):
-        raise own
-    errors = [(rank, o.error) for rank, o in zip(ranks, outcomes, strict=True) if o.error is not None]
-    for rank, error in errors:
-        if not isinstance(error, PeerStopped):
-            error.add_note(f"This happened on rank {rank}.")
-            raise error
-    if errors:
-        raise RuntimeError(
-            f"rank {errors[0][0]} waited for a tensor that no stage sent; "
-            "give every rank the same micro-batches, and run the same code on them"
-        )
+        return Outcome(None, count, losses, have_gradients, self._loans.with_gradients(), self.lessons.good(), adopted)
 
 
 def _are_aliases(first: Tensor, second: Tensor) -> bool:
