@@ -39,6 +39,16 @@ transforms_are_active: Callable[[], bool] = _C._are_functorch_transforms_active
 without_subclass_dispatch: Any = _C.DisableTorchFunctionSubclass
 with_subclass_dispatch: Any = _C._EnableTorchFunction
 no_torch_function: Any = _C._disabled_torch_function_impl
+without_torch_function: Any = _C.DisableTorchFunction
+subclasses_are_asked: Callable[[], bool] = _C._is_torch_function_enabled
+without_dispatch_modes: Any = torch.utils._python_dispatch._disable_current_modes
+current_node: Callable[[], Any] = _C._current_autograd_node
+read_scalar: Any = torch.ops.aten._local_scalar_dense.default
+fused_attention: Any = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+fused_attention_backward: Any = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+# How to recognise the frames of a module's call and of the entry to the autograd engine.
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+ENGINE_ENTRY = "_engine_run_backward"
 
 
 # ---- tensors
@@ -131,6 +141,10 @@ def schemas_of(func: Any, name: str) -> list[Any]:
     if not isinstance(packet, OpOverloadPacket):
         return []
     return [getattr(packet, overload)._schema for overload in packet.overloads()]
+
+
+def schema_of(overload: Any) -> Any:
+    return overload._schema
 
 
 def tags_of(name: str) -> set[torch.Tag]:
@@ -365,3 +379,31 @@ def new_member_group(ranks: Sequence[int], backend: str, name: str, timeout: tim
         world.bound_device_id = bound_device
     c10d._world.pg_group_ranks[group] = {rank: position for position, rank in enumerate(ranks)}
     return group
+
+
+@contextlib.contextmanager
+def fake_world(ranks: int, rank: int) -> Iterator[None]:
+    """Sets the job's groups aside: destroying the default group shuts down all that torch's global tables hold."""
+    import torch.testing._internal.distributed.fake_pg  # noqa: F401 (registers the backend)
+
+    c10d: Any = dist.distributed_c10d
+    state = c10d._world
+    names = "pg_map pg_names pg_group_ranks pg_backend_config pg_to_tag tags_to_pg pg_coalesce_state comms"
+    tables = [(table, table.copy()) for name in names.split() if (table := getattr(state, name, None)) is not None]
+    default, count, method = state.default_pg, state.group_count, c10d._default_pg_init_method
+    for table, _ in tables:
+        table.clear()
+    c10d._unregister_all_process_groups()
+    c10d._update_default_pg(None)
+    try:
+        dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=ranks)
+        yield
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        for table, content in tables:
+            (table.update if isinstance(table, dict) else table.extend)(content)
+        for group, name in state.pg_names.items():
+            c10d._register_process_group(name, group)
+        c10d._update_default_pg(default)
+        state.group_count, c10d._default_pg_init_method = count, method

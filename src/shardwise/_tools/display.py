@@ -1,40 +1,63 @@
-"""What the tools' reports share: numbers for people, and one picture for terminals, logs and notebooks."""
+"""What the tools' reports share: numbers for people, and one picture for terminals, logs and notebooks.
+
+rich is imported at the first drawing, as most jobs never draw.
+"""
 
 from __future__ import annotations
 
 import io
+import itertools
 import re
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, TypeAlias
 
-from rich import box
-from rich.console import Console, Group, RenderableType
-from rich.table import Table
-from rich.text import Text
+if TYPE_CHECKING:
+    from rich.console import Console, RenderableType
+    from rich.table import Table
+    from rich.text import Text
+
+Parts: TypeAlias = "Sequence[RenderableType]"
 
 _PAGE_WIDTH = 160
-# ASCII, so that a report can be printed in any encoding.
-_RULE_UNDER_HEAD = box.Box("    \n    \n -- \n    \n    \n -- \n    \n    \n", ascii=True)
+# Borders are ASCII, so that a report can be printed in any encoding.
+_RULE_UNDER_HEAD = "    \n    \n -- \n    \n    \n -- \n    \n    \n"
+_CELLS_WITHOUT_HEAD = "    \n    \n+-++\n| ||\n+-++\n+-++\n| ||\n+-++\n"
 _HTML = '<pre style="white-space:pre;overflow-x:auto;line-height:1.25;font-family:monospace">{code}</pre>'
 
 
 def text(words: str, style: str = "") -> Text:
     """Never read as markup, and with control characters spelled out."""
+    from rich.text import Text
+
     return Text("".join(char if char.isprintable() else repr(char)[1:-1] for char in words), style)
 
 
-def lines(*parts: Text) -> Text:
-    return Text("\n").join(part for part in parts if part)
+def joined(separator: str, *parts: Text) -> Text:
+    return text("").append(separator).join(part for part in parts if part)
 
 
-def table(*headers: str, numbers: Iterable[str] = ()) -> Table:
+def table(*headers: str, numbers: Sequence[str] = ()) -> Table:
     """The columns in `numbers` are aligned right. The others fold, and so lose nothing, where space is short."""
-    made, right = Table(box=_RULE_UNDER_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)), set(numbers)
+    from rich.box import Box
+    from rich.table import Table
+
+    made = Table(box=Box(_RULE_UNDER_HEAD, ascii=True), show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for header in headers:
-        is_number = header in right
+        is_number = header in numbers
         made.add_column(text(header), justify="right" if is_number else "left", no_wrap=is_number, overflow="fold")
+    return made
+
+
+def cells(*headers: str) -> Table:
+    """A table with a border around each cell."""
+    from rich.box import Box
+    from rich.table import Table
+
+    made = Table(box=Box(_CELLS_WITHOUT_HEAD, ascii=True), show_lines=True)
+    for header in headers:
+        made.add_column(text(header), justify="center", overflow="fold")
     return made
 
 
@@ -54,14 +77,21 @@ def time_text(seconds: float) -> str:
     return f"{seconds:,.2f} s" if seconds >= 1 else f"{seconds * 1e3:.{1 if seconds >= 0.01 else 2}f} ms"
 
 
+def dtype_text(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def ranks_text(ranks: Iterable[int]) -> str:
-    """`rank 3`, `ranks 0, 2`, `ranks 0-7` or `ranks 0, 8, ..., 504`."""
+    """`rank 3`, `ranks 0, 2`, `ranks 0-7`, `ranks 0, 8, ..., 504`, or with no even step `ranks 0, 1, 8 and 9 more`."""
     held = sorted(ranks)
-    if len(held) == 1:
-        return f"rank {held[0]}"
-    if len(held) > 2 and held[-1] - held[0] == len(held) - 1:
+    steps = {later - earlier for earlier, later in itertools.pairwise(held)}
+    if len(held) > 2 and steps == {1}:
         return f"ranks {held[0]}-{held[-1]}"
-    return "ranks " + ", ".join(map(str, held if len(held) <= 4 else [*held[:2], "...", held[-1]]))
+    if len(held) <= 4:
+        return f"rank{'s' * (len(held) > 1)} {', '.join(map(str, held))}"
+    if len(steps) == 1:
+        return f"ranks {held[0]}, {held[1]}, ..., {held[-1]}"
+    return f"ranks {', '.join(map(str, held[:3]))} and {len(held) - 3:,} more"
 
 
 def without_indices(name: str) -> str:
@@ -70,29 +100,38 @@ def without_indices(name: str) -> str:
 
 
 def common_name(names: Iterable[str]) -> str:
-    """For dotted names that differ only in indices: the name with `*` for those that do."""
-    columns = zip(*(name.split(".") for name in names))
-    return ".".join(column[0] if len(set(column)) == 1 else "*" for column in columns)
+    """For dotted names that differ only in indices: `layers.{0-7}.mlp`, or `layers.*.mlp` if some are left out."""
+
+    def common(column: set[str]) -> str:
+        if len(column) == 1:
+            return column.pop()
+        indices = sorted(int(part) for part in column if part.isdecimal())
+        is_range = len(indices) == len(column) and indices[-1] - indices[0] == len(column) - 1
+        return f"{{{indices[0]}-{indices[-1]}}}" if is_range else "*"
+
+    return ".".join(common(set(column)) for column in zip(*(name.split(".") for name in names)))
 
 
 class Picture:
     """Prints as plain text, and shows in colour through rich and in a notebook."""
 
-    def _parts(self) -> Sequence[RenderableType]:
+    def _parts(self) -> Parts:
         raise NotImplementedError
 
     def __rich__(self) -> RenderableType:
+        from rich.console import Group
+
         return Group(*self._parts())
 
     def _recorded(self, width: int) -> Console:
+        from rich.console import Console
+
         console = Console(file=io.StringIO(), width=width, record=True, force_jupyter=False, legacy_windows=False)
         console.print(self)
         return console
 
     def __str__(self) -> str:
-        is_terminal = sys.stdout is not None and sys.stdout.isatty()
-        width = shutil.get_terminal_size((_PAGE_WIDTH, 0)).columns if is_terminal else _PAGE_WIDTH
-        return "\n".join(line.rstrip() for line in self._recorded(width).export_text().splitlines())
+        return "\n".join(line.rstrip() for line in self._recorded(_width()).export_text().splitlines())
 
     def __repr__(self) -> str:
         return str(self)
@@ -102,8 +141,35 @@ class Picture:
 
 
 class Drawn(Picture):
-    def __init__(self, draw: Callable[..., Sequence[RenderableType]], *args: Any) -> None:
-        self._drawn = draw(*args)
+    def __init__(self, parts: Parts) -> None:
+        self._drawn = parts
 
-    def _parts(self) -> Sequence[RenderableType]:
+    def _parts(self) -> Parts:
         return self._drawn
+
+
+def _is_terminal() -> bool:
+    return sys.stdout is not None and sys.stdout.isatty()
+
+
+def _width() -> int:
+    return shutil.get_terminal_size((_PAGE_WIDTH, 0)).columns if _is_terminal() else _PAGE_WIDTH
+
+
+def put(picture: Picture) -> None:
+    """Into the notebook's cell, or else to standard output: in one write, as other ranks may be writing too."""
+    from rich.console import Console
+
+    ipython = sys.modules.get("IPython")
+    if ipython is not None and hasattr(ipython.get_ipython(), "kernel"):
+        ipython.display.display(picture)
+        return
+    if _is_terminal():
+        console = Console(width=_width())
+        with console.capture() as captured:
+            console.print(picture)
+        output = captured.get()
+    else:
+        output = f"{picture}\n"
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print(output.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)

@@ -13,7 +13,6 @@ from torch import Tensor
 from shardwise import _internals
 from shardwise._rules.arguments import leaves, map_leaves
 from shardwise._tensor.call import Op
-from shardwise._tools import torch_internals
 
 _policies: dict[object, torch.dtype | None] = {}
 
@@ -46,7 +45,7 @@ def _autocast_dtype(op: Op, args: Sequence[Any], kwargs: dict[str, Any], device:
             return _internals.fake_empty(tensor.shape, tensor.stride(), dtype, device)
 
         try:
-            with torch.no_grad(), torch.autocast(device.type, low, enabled), torch_internals.without_dispatch_modes():
+            with torch.no_grad(), torch.autocast(device.type, low, enabled), _internals.without_dispatch_modes():
                 fake_args, fake_kwargs = map_leaves(Tensor, fake, (args, kwargs))
                 return [tensor.dtype for tensor in leaves(Tensor, op.func(*fake_args, **fake_kwargs))][:1]
         except Exception:
@@ -82,7 +81,5 @@ def _attention(
         return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **options)
     if attn_mask is not None and attn_mask.dtype is torch.bool:
         attn_mask = query.new_zeros(attn_mask.shape).masked_fill_(attn_mask, -math.inf)
-    result: Tensor = torch_internals.fused_attention(
-        query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale
-    )[0]
+    result: Tensor = _internals.fused_attention(query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale)[0]
     return result

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardwise import _internals
 from shardwise._comm import callers, world
+from shardwise._internals import subclasses_are_asked
 from shardwise._parallel.auto.valueless import aimed_at_meta
 from shardwise._rules.arguments import leaves, map_leaves
 from shardwise._tensor.dist_tensor import DistTensor
@@ -21,7 +22,6 @@ from shardwise._tools.dry_run import device_habits
 from shardwise._tools.dry_run.kernels import LARGEST_REAL_BYTES, META, Kernels, no_values, op_of
 from shardwise._tools.dry_run.ledger import PLANNING, has_memory
 from shardwise._tools.dry_run.step import Step
-from shardwise._tools.torch_internals import subclasses_are_asked
 
 _QUESTIONS = {"device", "is_cpu", "is_cuda", "is_meta"}
 _READS = {"tolist", "numpy", "__array__"}

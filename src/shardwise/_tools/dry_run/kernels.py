@@ -16,7 +16,6 @@ from shardwise import _internals
 from shardwise._comm import callers
 from shardwise._rules.arguments import leaves, map_leaves
 from shardwise._tensor.call import Op
-from shardwise._tools import torch_internals
 from shardwise._tools.dry_run.ledger import PLANNING, Ledger, has_memory
 
 META = torch.device("meta")
@@ -50,9 +49,9 @@ class Kernels(_internals.TorchDispatchMode):
         if any(kind not in (Tensor, torch.nn.Parameter) for kind in types):
             # Ranks outside a mesh hold nothing and do nothing.
             return func(*args, **kwargs) if _internals.FakeTensor in types else NotImplemented
-        with torch_internals.without_torch_function():
+        with _internals.without_torch_function():
             tensors = list(filter(has_memory, leaves(Tensor, (args, kwargs))))
-            if func is torch_internals.aten.lift_fresh.default:  # `torch.tensor` shows its result in this way
+            if func is torch.ops.aten.lift_fresh.default:  # `torch.tensor` shows its result in this way
                 self.ledger.note_result(args[0], is_planning=False)
             is_planning = any([self.ledger.of(tensor).kind is PLANNING for tensor in tensors])  # noqa: C419 (see all)
             self._refuse_real_weights(tensors)
@@ -75,7 +74,7 @@ class Kernels(_internals.TorchDispatchMode):
                 )
 
     def _with_values(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        schema = torch_internals.schema_of(func)
+        schema = _internals.schema_of(func)
         if func.namespace == "aten" and not any(value.alias_info for value in schema.returns):
             with contextlib.suppress(Exception):  # if the result depends on values, or the real kernel will raise
                 hollow = _on_meta(func, *map_leaves(Tensor, _hollow, (args, kwargs)))
@@ -84,7 +83,7 @@ class Kernels(_internals.TorchDispatchMode):
         return func(*args, **kwargs)
 
     def _without_values(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func is torch_internals.read_scalar:
+        if func is _internals.read_scalar:
             if not (args[0].is_floating_point() or args[0].is_complex()):
                 raise no_values("a condition or an integer")
             return math.nan
@@ -95,7 +94,7 @@ class Kernels(_internals.TorchDispatchMode):
 
         def stand_in(tensor: Tensor) -> Tensor:
             # A real mask or list of indices may be what gives the result its shape.
-            is_index = func.overloadpacket is torch_internals.aten.index and tensor is not args[0]
+            is_index = func.overloadpacket is torch.ops.aten.index and tensor is not args[0]
             if tensor.is_meta or (is_index and not self.is_unknown(tensor)):
                 return tensor
             hollow = _hollow(tensor)
@@ -119,7 +118,7 @@ def _hollow(tensor: Tensor) -> Tensor:
 
 
 def _on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if any(each.name == "device" and each.kwarg_only for each in torch_internals.schema_of(func).arguments):
+    if any(each.name == "device" and each.kwarg_only for each in _internals.schema_of(func).arguments):
         kwargs = {**kwargs, "device": META} | ({"pin_memory": False} if "pin_memory" in kwargs else {})
     elif not leaves(Tensor, (args, kwargs)):
         raise NotImplementedError
@@ -129,9 +128,9 @@ def _on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _flops(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> float:
     """Of matrix products, convolutions and attention. A causal kernel skips half of the scores."""
     packet = func.overloadpacket
-    if packet is torch_internals.fused_attention:
+    if packet is _internals.fused_attention:
         products, (query, key), flags = 2, args[:2], args[4:5]
-    elif packet is torch_internals.fused_attention_backward:
+    elif packet is _internals.fused_attention_backward:
         products, (query, key), flags = 5, args[1:3], args[7:8]
     else:
         return float(flop_registry[packet](*args, **kwargs, out_val=result)) if packet in flop_registry else 0.0

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from shardwise import _internals
 from shardwise._comm import callers
+from shardwise._internals import ENGINE_ENTRY, without_torch_function
 from shardwise._tensor.dist_tensor import block_of
-from shardwise._tools.torch_internals import ENGINE_ENTRY, without_torch_function
 
 KINDS = ("parameters", "gradients", "optimizer state", "activations", "communication", "temporaries")
 PARAMETERS, GRADIENTS, STATE, ACTIVATIONS, COMMUNICATION, TEMPORARIES = KINDS

@@ -8,8 +8,6 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from rich.console import RenderableType
-
 from shardwise._tools import display
 from shardwise._tools.display import counted, size_text, text, time_text
 from shardwise._tools.dry_run.ledger import KINDS, Usage
@@ -104,7 +102,7 @@ class Report(display.Picture):
             seconds[",".join(dims) or _NO_DIM] = traffic.sent_bytes / slowest + traffic.calls * latency
         return Estimate(seconds, None if flops is None else self.flops / flops)
 
-    def _parts(self) -> Sequence[RenderableType]:
+    def _parts(self) -> display.Parts:
         title = f"dry run of rank {self.rank:,} of {self.ranks:,}"
         if self._found is None:
             return [text(f"{title}: not finished")]
@@ -146,7 +144,7 @@ class Estimate(display.Picture):
     def overlapped(self) -> float:
         return max([*self.communication.values(), self.compute or 0.0])
 
-    def _parts(self) -> Sequence[RenderableType]:
+    def _parts(self) -> display.Parts:
         table = display.table("estimate", "time", numbers=["time"])
         for name, seconds in self.communication.items():
             table.add_row(text(f"collectives over {name}"), time_text(seconds))

@@ -14,10 +14,10 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 
 from shardwise import _internals
 from shardwise._comm import callers, observer
+from shardwise._internals import without_torch_function
 from shardwise._rules.arguments import leaves
 from shardwise._tensor.dist_tensor import DistTensor
 from shardwise._tools.dry_run.ledger import PARAMETERS, STATE, Ledger
-from shardwise._tools.torch_internals import without_torch_function
 from shardwise._tools.trace import Trace
 
 _T = TypeVar("_T")

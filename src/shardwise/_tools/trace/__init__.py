@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal
 
-from rich.console import RenderableType
-
 from shardwise._comm import world
 from shardwise._tools import display
 from shardwise._tools.trace.recorder import Recorder
@@ -56,12 +54,12 @@ class Trace(display.Picture):
             raise ValueError(f"a trace is ordered by 'time' or by 'bytes', not by {by!r}")
         if rows is not None and (type(rows) is not int or rows < 1):
             raise ValueError(f"rows is {rows!r}; give a number from 1 up, or None for all")
-        return display.Drawn(self._draw, by, rows)
+        return display.Drawn(self._draw(by, rows))
 
-    def _parts(self) -> Sequence[RenderableType]:
+    def _parts(self) -> display.Parts:
         return self._draw("time", _ROWS)
 
-    def _draw(self, by: str, rows: int | None) -> Sequence[RenderableType]:
+    def _draw(self, by: str, rows: int | None) -> display.Parts:
         totals = self._earlier.copy()
         for record in self.records:
             totals.add(record)

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise._comm import callers, observer
+from shardwise._internals import ENGINE_ENTRY, MODULE_CALL, current_node
 from shardwise._tensor.dist_tensor import block_of
-from shardwise._tools.torch_internals import ENGINE_ENTRY, MODULE_CALL, current_node
 
 _WATCHERS = ("shardwise._tools.", "shardwise._comm.observer")
 # Hooks run on behalf of the call that installed them.

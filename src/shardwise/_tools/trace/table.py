@@ -8,14 +8,14 @@ import dataclasses
 import operator
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
-
-from rich.console import RenderableType
-from rich.text import Text
+from typing import TYPE_CHECKING, NamedTuple
 
 from shardwise._tools import display
-from shardwise._tools.display import counted, lines, size_text, text, time_text
+from shardwise._tools.display import counted, joined, size_text, text, time_text
 from shardwise._tools.trace.records import Record
+
+if TYPE_CHECKING:
+    from rich.text import Text
 
 
 class _Key(NamedTuple):
@@ -63,7 +63,7 @@ class Totals:
             row.calls += 1
             row.is_shared |= len(touched) > 1
 
-    def draw(self, who: str, by: str, limit: int | None) -> Sequence[RenderableType]:
+    def draw(self, who: str, by: str, limit: int | None) -> display.Parts:
         if not self._calls:
             return [text(f"{who}: no collectives")]
         is_timed = any(row.seconds for row in self._rows.values())  # a dry run is not
@@ -95,8 +95,8 @@ def _cost(rows: Sequence[_Row]) -> str:
 def _cause(key: _Key, row: _Row) -> Text:
     what = text(key.op + (f" in {display.common_name(row.modules)}" if key.modules else ""))
     if key.is_fallback:
-        what = Text.assemble(("FALLBACK", "bold red"), " ", what)
-    return lines(what, text(_short(key.line), "dim"))
+        what = joined(" ", text("FALLBACK", "bold red"), what)
+    return joined("\n", what, text(_short(key.line), "dim"))
 
 
 def _short(line: str) -> str:
@@ -107,4 +107,6 @@ def _short(line: str) -> str:
 def _collective(key: _Key, row: _Row) -> Text:
     (before, after), _ = row.layouts.most_common(1)[0]
     others = f" and {len(row.layouts) - 1} more" if len(row.layouts) > 1 else ""
-    return lines(text(f"{key.kind} over {key.among}"), text(f"{before} -> {after}{others}" if before else "", "dim"))
+    return joined(
+        "\n", text(f"{key.kind} over {key.among}"), text(f"{before} -> {after}{others}" if before else "", "dim")
+    )
