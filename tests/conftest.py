@@ -7,6 +7,8 @@ import torch
 
 import shardwise as sw
 from ranks import DIM_NAMES, Pools, RankSession, RemoteTest, Setting
+from shardwise._comm import observer
+from shardwise._tools.spot_check import SpotCheck
 
 
 def pytest_configure(config):
@@ -37,6 +39,9 @@ def setting(request):
     setting = getattr(request, "param", None)
     on_cuda = setting is not None and setting.device_type == "cuda"
     torch.manual_seed(0)
+    # Otherwise the job's spot check would watch whichever tests come first.
+    for watcher in [watcher for watcher in observer.active if isinstance(watcher, SpotCheck)]:
+        watcher.__exit__()
     # A device context is a torch function mode: without one, CPU tests take the path that users take.
     with torch.device("cuda", torch.cuda.current_device()) if on_cuda else contextlib.nullcontext():
         yield setting

@@ -18,6 +18,7 @@ TOP_DOWN = [
     "_reshard",
     "_comm",
     "_layout",
+    "_supported",
     "_internals",
 ]
 PEERS = ("torch.distributed.tensor", "torch.distributed.fsdp", "torch.distributed.pipelining", "torch.nn.parallel")
@@ -34,12 +35,14 @@ def imports():
 
 
 def test_imports_point_down():
-    ours = {(package, name.split(".")[1]) for package, name in imports() if name.startswith("shardwise._")}
+    ours = {
+        (package, name.split(".")[1]) for package, name in imports() if name.startswith(("shardwise._", "shardwise.hf"))
+    }
     assert len(ours) > len(TOP_DOWN)
     assert not [pair for pair in ours if TOP_DOWN.index(pair[1]) < TOP_DOWN.index(pair[0])]
 
 
 def test_only_comm_talks_to_torch_distributed_and_nothing_builds_on_the_peers():
     found = [(package, name) for package, name in imports() if name.startswith(("torch.distributed", *PEERS))]
-    assert {package for package, _ in found} <= {"_comm", "_internals", "_cli"}
+    assert {package for package, _ in found} <= {"_comm", "_internals", "_supported", "_cli"}
     assert not [name for _, name in found if name.startswith(PEERS)]

@@ -259,7 +259,7 @@ def test_sub_meshes(mesh):
         second.sum().backward()
         if mesh[1].coordinate is not None:
             second.detach().cos().mean()
-    assert verifier.checked == (2 if sw.rank() < 2 else 3)
+    assert verifier.checked == (2 if sw.rank() < 2 else 4)  # mul and double; sum, detach, cos and mean
     assert_same([scale.grad, first.grad], [2 * data.sum(0), 2 * scale.detach().expand(4, 6)])
 
 
@@ -337,7 +337,7 @@ def test_an_op_that_fewer_ranks_run_gives_way():
         board.arrive(rank, Seat(topic, "op", ranks, ranks, ""))
     assert board.answers == {2: None}
     board.arrive(2, Seat("next", "op", ranks, ranks, "", note="late"))
-    assert board.answers == dict.fromkeys(ranks, {0: None, 1: None, 2: "late"})
+    assert board.answers == {rank: {0: None, 1: None, 2: "late"} for rank in ranks}
 
 
 def test_a_rank_that_never_comes_to_a_collective_is_named():

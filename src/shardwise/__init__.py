@@ -1,5 +1,8 @@
 """shardwise: run an eager PyTorch program on many devices, with the results of one."""
 
+from shardwise import _supported  # noqa: F401 (first, as the rest may not import on another torch)
+
+# isort: split
 from shardwise import _internals, _ops  # noqa: F401 (_ops registers its entries)
 from shardwise._checkpoint.load import load
 from shardwise._checkpoint.materialize import materialize
@@ -24,6 +27,7 @@ from shardwise._tensor.create import from_local, reshard, shard_tensor
 from shardwise._tensor.dist_attr import DistAttr
 from shardwise._tensor.dist_tensor import DistTensor
 from shardwise._tensor.held_gradients import no_sync
+from shardwise._tools import spot_check as _spot_check
 
 __all__ = [
     "DistAttr",
@@ -66,6 +70,7 @@ __all__ = [
 ]
 
 _internals.run_eagerly(*(globals()[name] for name in __all__))
+_spot_check.start()
 
 _LATER = {
     "dry_run": "_tools.dry_run",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import os
 import sys
 import types
@@ -92,6 +93,13 @@ def can_swap(tensor: Tensor) -> bool:
     except RuntimeError:
         return False
     return True
+
+
+def can_swap_once_collected(tensor: Tensor) -> bool:
+    """Garbage may hold it, and whether that has been collected yet differs between ranks."""
+    if not can_swap(tensor):
+        gc.collect()
+    return can_swap(tensor)
 
 
 def holders_of_storage(tensor: Tensor) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Sequence
 
 import torch
@@ -51,13 +50,11 @@ def empty_like(tensor: Tensor, dtype: torch.dtype | None = None, layout: Layout 
 
 
 def check_replaceable(tensor: Tensor, name: str) -> None:
-    if not _internals.can_swap(tensor):
-        gc.collect()  # garbage may hold it
-        if not _internals.can_swap(tensor):
-            raise ValueError(
-                f"{name} cannot leave meta in place, because a view, an autograd graph or a weak reference holds it; "
-                "delete earlier outputs and views"
-            )
+    if not _internals.can_swap_once_collected(tensor):
+        raise ValueError(
+            f"{name} cannot leave meta in place, because a view, an autograd graph or a weak reference holds it; "
+            "delete earlier outputs and views"
+        )
 
 
 def replace_memory(tensor: Tensor, values: Tensor) -> None:

@@ -29,7 +29,7 @@ def first_posted(key: str, value: _T) -> _T:
 
 class SharedValue(Generic[_T]):
     def __init__(self, key: str, initial: _T) -> None:
-        self._store: Any = _internals.default_store()
+        self._store: Any = _internals.default_store()  # whose annotations do not admit bytes
         self._key = f"shardwise/{key}"
         self._store.compare_set(self._key, "", pickle.dumps(initial))
 

@@ -1,6 +1,5 @@
 """Apply a plan to a model."""
 
-import gc
 import hashlib
 import itertools
 from typing import TypeVar
@@ -8,6 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from shardwise import _internals
 from shardwise._comm import collectives, world
 from shardwise._comm.mesh import ProcessMesh, grid_of
 from shardwise._parallel.foreign import adapters, saving
@@ -62,24 +62,13 @@ def _check_convertible(tensor: Tensor, name: str) -> None:
         raise ValueError(f"{name} is already a DistTensor; put all of a tensor's cuts into one plan")
     if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or not tensor.is_leaf:
         raise ValueError(f"{name} ({type(tensor).__name__}) is not an ordinary dense leaf; leave it out of the plan")
-    if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+    if _internals.gradient_hooks(tensor):
         raise ValueError(f"{name} has gradient hooks, which would be lost; register them after parallelize")
-    if not _can_swap(tensor):
-        # Garbage may hold it, and whether it has been collected yet differs between ranks.
-        gc.collect()
-        if not _can_swap(tensor):
-            raise ValueError(
-                f"{name} cannot be converted in place, because a view, an autograd graph or a weak reference holds "
-                "it; delete earlier outputs and views, or leave it out of the plan and assign shard_tensor(...) to it"
-            )
-
-
-def _can_swap(tensor: Tensor) -> bool:
-    try:
-        torch.utils.swap_tensors(tensor, tensor)
-    except RuntimeError:
-        return False
-    return True
+    if not _internals.can_swap_once_collected(tensor):
+        raise ValueError(
+            f"{name} cannot be converted in place, because a view, an autograd graph or a weak reference holds "
+            "it; delete earlier outputs and views, or leave it out of the plan and assign shard_tensor(...) to it"
+        )
 
 
 def _check_ranks_agree(tensors: dict[str, Tensor], resolved: ResolvedPlan, ranks: collectives.Ranks) -> None:

@@ -50,8 +50,9 @@ def get_grad(tensor: DistTensor) -> Tensor | None:
     spec = tensor._spec.of_gradient
     if not (spec.is_contiguous and block.is_contiguous()) and (dense := in_order(block, spec.order)) is not block:
         tensor._local.grad = block = dense
-    tensor._wrapped_grad = wrap(block, spec) if block.dtype is spec.dtype else wrap_gradient(block, spec, Fit.DENSE)
-    return tensor._wrapped_grad
+    wrapped = wrap(block, spec) if block.dtype is spec.dtype else wrap_gradient(block, spec, Fit.DENSE)
+    tensor._wrapped_grad = wrapped
+    return wrapped
 
 
 def set_grad(tensor: DistTensor, value: Tensor | None) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from shardwise import _internals
 from shardwise._comm import observer, scalars
+from shardwise._comm.collectives import Ranks
 from shardwise._layout.layout import Layout
 from shardwise._reshard.run import my_peers
 from shardwise._tensor.moves import plain_move
@@ -36,7 +37,7 @@ def stamp_of(block: Tensor) -> tuple[int, int]:
 class Pending:
     """A block that is one term of a reduction. It is reduced in place, so that all its views stay one with it."""
 
-    def __init__(self, block: Tensor, layout: Layout, ranks: collectives.Ranks | None = None) -> None:
+    def __init__(self, block: Tensor, layout: Layout, ranks: Ranks | None = None) -> None:
         self.values: Tensor | None = block.data  # not a write that autograd should see
         self.layout, self.ranks, self.op = layout, ranks or my_peers(layout.grid, layout.partial), layout.op
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import abc
 import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -17,49 +16,50 @@ if TYPE_CHECKING:
     from shardwise._tensor.dist_tensor import DistTensor
 
 
-class Staging(abc.ABC):
-    """A forward pass through stages, each a sub-mesh, or the backward pass that belongs to it."""
+class Staging:
+    """A forward pass through stages, each a sub-mesh, or the backward pass that belongs to it.
+
+    The answers given here change nothing.
+    """
 
     # While set, the ranks of other stages do not run this code, and nothing may be said to them.
     is_private = False
     # Every DistTensor that was made during the pass, with its mesh.
     made: list[tuple[weakref.ref[DistTensor], Grid]]
 
-    @abc.abstractmethod
     def gathered(self, call: Call) -> list[Tensor] | None:
         """The operands of a call on several stages, all on one; None if they are not on stages."""
+        return None
 
-    @abc.abstractmethod
     def for_function(self, args: Sequence[Any]) -> Sequence[Any]:
         """The arguments of an autograd Function, whose backward can serve one stage only."""
+        return args
 
-    @abc.abstractmethod
     def borrowed(self, guest: DistTensor, target: Layout) -> DistTensor | None:
         """A tensor of a parent mesh on a sub-mesh; None to let it join as usual."""
+        return None
 
-    @abc.abstractmethod
     def adopts(self, call: Call, written: list[Tensor], grid: Grid) -> bool:
         """Whether the guests that a call writes have now become tensors of `grid`."""
+        return False
 
-    @abc.abstractmethod
     def redirected(self, tensor: Tensor, target: Layout) -> tuple[Tensor, Layout]:
         """What a user's `reshard` means here."""
+        return tensor, target
 
-    @abc.abstractmethod
     def allow_backward(self) -> None:
         """Raise if the graph is not whole on every rank, so that a backward pass would stop short."""
 
-    @abc.abstractmethod
     def allow_transfer(self, block: Tensor) -> None:
         """Raise unless all ranks can take part in a blocking move between meshes."""
 
-    @abc.abstractmethod
     def notice_key(self, grid: Grid, topic: object) -> str | None:
         """The key of the next notice from a stage. Elsewhere it returns once that is there. None: the usual key."""
+        return None
 
-    @abc.abstractmethod
     def read(self, tensor: DistTensor, what: str) -> Tensor | None:
         """The whole of a stage's tensor, on every rank; None for any other tensor."""
+        return None
 
 
 # Not per thread: checkpoints of CUDA tensors are recomputed on other threads.

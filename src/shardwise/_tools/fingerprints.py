@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy
 import torch
@@ -37,11 +36,6 @@ class Fingerprint(NamedTuple):
         return bool(self.sums) and self.gaps == other.gaps and is_near
 
 
-def out_of_sight() -> contextlib.AbstractContextManager[Any]:
-    """Hide a tool's own ops from dispatch modes, such as a FLOP counter or a selective checkpoint."""
-    return torch.utils._python_dispatch._disable_current_modes()
-
-
 def is_readable(tensor: Tensor) -> bool:
     """Whether this is an ordinary dense tensor with values."""
     if type(tensor) not in (Tensor, torch.nn.Parameter) or _internals.transforms_are_active():
@@ -61,7 +55,7 @@ def looks_uninitialised(values: Tensor) -> bool:
 def fingerprint(tensor: Tensor, most: int | None = None) -> Fingerprint:
     """With `most`, only about that many elements are read, spread over the tensor."""
     form = f"{list(tensor.shape)} {tensor.dtype}"
-    with out_of_sight():
+    with _internals.without_dispatch_modes():  # a FLOP counter or a selective checkpoint must not see this
         values = tensor.detach()
         if most is not None and values.numel() > most:
             places = numpy.random.default_rng(0).integers(values.numel(), size=most)

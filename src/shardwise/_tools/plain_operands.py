@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from shardwise._comm import callers, collectives
+from shardwise._rules import table
 from shardwise._rules.arguments import leaves
 from shardwise._tensor import backward, queries
 from shardwise._tensor.call import Call, Op
@@ -42,7 +43,8 @@ def only_copies(op: Op) -> bool:
 
 def read_positions(call: Call) -> list[int]:
     """The indices into `call.tensors` of those that are surely read."""
-    if only_copies(call.op):
+    may_be_view = len(call.tensors) == 1 and any(e.kind == "view" for e in table.entries_of(call.op.spelling.key))
+    if only_copies(call.op) or may_be_view:
         return []
     ignored = call.written_positions()
     if call.op.spelling.key in _SCALED_BY_BETA and call.kwargs.get("beta") == 0:

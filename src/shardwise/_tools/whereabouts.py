@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 
@@ -17,16 +16,9 @@ _SHARDWISE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MOST_ITEMS = 64
 
 
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
 def user_frames() -> list[FrameType]:
     """Innermost first."""
-    return [frame for frame in _frames() if not callers.is_library(frame)]
+    return [frame for frame in callers.frames() if not callers.is_library(frame)]
 
 
 def site(*details: object) -> int:
@@ -38,7 +30,7 @@ def site(*details: object) -> int:
 def entry_point() -> FrameType | None:
     """The outermost frame of shardwise's below the user's innermost one."""
     entry = None
-    for frame in _frames():
+    for frame in callers.frames():
         if not callers.is_library(frame):
             break
         entry = frame if frame.f_code.co_filename.startswith(_SHARDWISE) else entry

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import gc
-
 import torch
 from torch import Tensor, nn
 
@@ -46,13 +44,11 @@ def check_placeable(tensor: Tensor, name: str) -> None:
         raise ValueError(
             f"{name} has gradient hooks; register them, and call shard_optimizer, after making the Pipeline"
         )
-    if block is tensor and not _internals.can_swap(tensor):
-        gc.collect()  # whether garbage has been collected yet differs between ranks
-        if not _internals.can_swap(tensor):
-            raise ValueError(
-                f"{name} cannot go to its stage in place, because a view, an autograd graph or a weak reference holds "
-                "it; delete earlier outputs and views"
-            )
+    if block is tensor and not _internals.can_swap_once_collected(tensor):
+        raise ValueError(
+            f"{name} cannot go to its stage in place, because a view, an autograd graph or a weak reference holds "
+            "it; delete earlier outputs and views"
+        )
 
 
 def place(tensor: Tensor, layout: Layout, whole: Grid) -> None:

@@ -100,11 +100,16 @@ class Board:
     def _claim_to_stay(self, rank: int) -> tuple[bool, bool, int]:
         return not self._can_meet(rank), not self.seats[rank].is_likely_alone, len(self._company(rank))
 
+    def _awaited(self, rank: int) -> set[int]:
+        """While a needed rank may still come, it does not matter where the other invited ones are."""
+        missing = self._missing(rank)
+        return missing.intersection(self.seats[rank].needed) or missing
+
     def _waits_for_itself(self, rank: int) -> bool:
         reached: set[int] = set()
         waiting = [rank]
         while waiting:
-            found = (self._missing(waiting.pop()) & self.seats.keys()) - reached
+            found = (self._awaited(waiting.pop()) & self.seats.keys()) - reached
             reached |= found
             waiting += found
         return rank in reached

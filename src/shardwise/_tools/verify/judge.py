@@ -38,7 +38,9 @@ def verdict(recording: Recording, evidence: dict[int, Evidence], can_rerun: bool
     call, first = recording.call, next(iter(evidence.values()))
     if call.op.spelling.key in _UNDEFINED_VALUES:
         return None
-    operands = [{rank: seen.operands[i] for rank, seen in evidence.items()} for i in range(len(call.tensors))]
+    operands: list[Holdings] = [
+        {rank: seen.operands[i] for rank, seen in evidence.items()} for i in range(len(call.tensors))
+    ]
     drifts = {i: drift for i, holdings in enumerate(operands) if (drift := _drift(holdings))}
     for position in [] if first.is_view else plain_operands.read_positions(call):
         if position in drifts and not _may_be_empty(operands[position]):
@@ -53,7 +55,9 @@ def verdict(recording: Recording, evidence: dict[int, Evidence], can_rerun: bool
                 "seed all ranks alike, and draw the same numbers on each"
             )
     names = dict.fromkeys(name for seen in evidence.values() for name in seen.outcome)
-    outcome = {name: {rank: seen.outcome.get(name) for rank, seen in evidence.items()} for name in names}
+    outcome: dict[str, Holdings] = {
+        name: {rank: seen.outcome.get(name) for rank, seen in evidence.items()} for name in names
+    }
     if all(seen.gradients is not None for seen in evidence.values()):
         for name in first.gradients or ():
             outcome[name] = {rank: (seen.gradients or {}).get(name) for rank, seen in evidence.items()}

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise import _internals
 from shardwise._comm import observer
 from shardwise._layout.grid import Grid
 from shardwise._layout.layout import Layout
@@ -20,7 +21,6 @@ from shardwise._tensor.call import Call
 from shardwise._tensor.dist_tensor import DistTensor, wrap
 from shardwise._tensor.links import Pending
 from shardwise._tensor.spec import Spec
-from shardwise._tools.fingerprints import out_of_sight
 from shardwise._tools.verify.wholes import Held
 
 Outcome = dict[str, Any]  # an op's results, the arguments that it wrote and its gradients, by name
@@ -53,20 +53,6 @@ class _Offstage(staging.Staging):
     def __init__(self) -> None:
         self.made = []
 
-    def _nothing(self, *_: Any) -> None:
-        pass
-
-    gathered = borrowed = allow_backward = allow_transfer = notice_key = read = _nothing
-
-    def for_function(self, args: Sequence[Any]) -> Sequence[Any]:
-        return args
-
-    def adopts(self, call: Call, written: list[Tensor], grid: Grid) -> bool:
-        return False
-
-    def redirected(self, tensor: Tensor, target: Layout) -> tuple[Tensor, Layout]:
-        return tensor, target
-
 
 @contextlib.contextmanager
 def unseen(call: Call) -> Iterator[None]:
@@ -75,7 +61,8 @@ def unseen(call: Call) -> Iterator[None]:
     observer.active.clear()
     staging.current = _Offstage()
     try:
-        with out_of_sight(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+        saving_as_usual = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+        with _internals.without_dispatch_modes(), saving_as_usual:
             yield
     finally:
         observer.active[:], staging.current = observers, stage

@@ -22,7 +22,7 @@ from shardwise._tensor.call import Call
 from shardwise._tensor.dist_tensor import DistTensor, block_of
 from shardwise._tensor.links import Pending
 from shardwise._tools import plain_operands, spot_check, whereabouts
-from shardwise._tools.fingerprints import is_readable, out_of_sight
+from shardwise._tools.fingerprints import is_readable
 from shardwise._tools.verify import closeness, judge, reruns, wholes
 from shardwise._tools.verify.board import Ranks
 from shardwise._tools.verify.meetings import Meetings
@@ -117,7 +117,7 @@ class Verifier(observer.Observer):
             for tensor in placed:
                 if tensor._link is not None and not plain_operands.only_copies(call.op):
                     tensor._link.update(tensor)
-            with out_of_sight():
+            with _internals.without_dispatch_modes():
                 recording, before = reruns.Recording(call), [_before(call, tensor) for tensor in call.tensors]
             result = run()
         if self._meetings.at_op(site + 1, ranks, ranks, None, is_replicated) is None:

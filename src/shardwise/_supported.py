@@ -1,0 +1,28 @@
+"""Refuses, at import, a torch that shardwise cannot run on."""
+
+import importlib
+
+import torch
+import torch.distributed
+
+OLDEST = (2, 11)
+_NEWEST_TRIED = "2.14.1"
+
+
+def _check_torch() -> None:
+    version, oldest = torch.__version__, ".".join(map(str, OLDEST))
+    way_out = f'pip install "torch>={oldest},<={_NEWEST_TRIED}"'
+    if tuple(int(part) for part in version.split(".")[:2]) < OLDEST:
+        raise ImportError(f"shardwise needs torch {oldest} or newer, but this is torch {version}. Run: {way_out}")
+    if not (torch.distributed.is_available() and torch.distributed.is_gloo_available()):
+        raise ImportError(f"shardwise needs torch.distributed with gloo, which this build of torch {version} lacks")
+    try:
+        importlib.import_module("shardwise._internals")
+    except (AttributeError, ImportError) as error:
+        raise ImportError(
+            f"torch {version} lacks a private function that shardwise uses ({error}). "
+            f"Upgrade shardwise, or run: {way_out}"
+        ) from error
+
+
+_check_torch()
