@@ -337,9 +337,6 @@ def forward_hooks_of(module: torch.nn.Module) -> list[Any]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
-# ---- modules
-
-
 def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
     """The dict in which attribute access looks a module's own parameters up."""
     return module._parameters
