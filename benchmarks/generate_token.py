@@ -22,8 +22,8 @@ def continuing(model: nn.Module, device: torch.device) -> Callable[[], torch.Ten
 
     def step() -> torch.Tensor:
         nonlocal ids, cache
-        output = model.generate(ids, attention_mask=torch.ones_like(ids), past_key_values=cache, **options)
-        ids, cache = torch.tensor(output.sequences.tolist(), device=device), output.past_key_values
+        output = model.generate(ids, attention_mask=torch.ones_like(ids), cache=cache, **options)
+        ids, cache = torch.tensor(output.sequences.tolist(), device=device), output.cache
         return ids[0, -1].double()
 
     return step

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
 from compare import Traffic
-from programs import check, check_error, cut, floats, moves, whole
+from programs import check, check_error, cut, floats, gathered, moves
 from ranks import on_mesh
 from shardwise._ops import streams
 
@@ -174,7 +174,7 @@ def test_factories_build_their_blocks(mesh):
         assert found.local().untyped_storage().nbytes() == found.local().nbytes
         torch.testing.assert_close(found.full(), expected)
     pending = sw.ones((2, 2), mesh, [sw.Partial()] * mesh.ndim, dtype=torch.float64, requires_grad=True)
-    assert pending.is_leaf and torch.equal(whole(pending), torch.ones(2, 2, dtype=torch.float64))
+    assert pending.is_leaf and torch.equal(gathered(pending), torch.ones(2, 2, dtype=torch.float64))
     with pytest.raises(RuntimeError, match="negative"):
         sw.empty((-1, 2), mesh, layout)
     with pytest.raises(ValueError, match="a mesh and a layout"):
