@@ -14,7 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise._comm import observer, world
-from shardwise._comm.collectives import Ranks, _all_gather, _movable, _reduce_scatter, _run
+from shardwise._comm.buffers import movable, reducible, restored
+from shardwise._comm.collectives import Ranks, _all_gather, _reduce_scatter, _run
 
 
 def _start(kind: str, ranks: Ranks, call: Callable[..., Any], written: Tensor, *read: Tensor) -> Callable[[], None]:
@@ -45,12 +46,12 @@ def _swap_rows(kind: str, arrived: Tensor, sent: Tensor, ranks: Ranks) -> Callab
     """Both buffers have a row for every rank but this one."""
     splits = [int(rank != world.rank()) for rank in ranks]
     call = functools.partial(dist.all_to_all_single, output_split_sizes=splits, input_split_sizes=splits)
-    target, source = (_movable(rows.view(-1)).view(len(rows), -1) for rows in (arrived, sent))
+    target, source = (movable(rows.view(-1)).view(len(rows), -1) for rows in (arrived, sent))
     return _start(kind, ranks, call, target, source)
 
 
-def _real(flat: Tensor) -> Tensor:
-    return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
+def _sum_into(target: Tensor, buffer: Tensor) -> Tensor:
+    return target if buffer is target else target.copy_(restored(buffer, target.dtype, "sum", 1))
 
 
 def _then(wait: Callable[[], None], result: Callable[[], Any]) -> Callable[[], Any]:
@@ -63,7 +64,8 @@ def _then(wait: Callable[[], None], result: Callable[[], Any]) -> Callable[[], A
 
 def start_sum(flat: Tensor, ranks: Ranks) -> Callable[[], Tensor]:
     """All-reduce in place."""
-    return _then(_start("all_reduce", ranks, dist.all_reduce, _real(flat)), lambda: flat)
+    buffer = reducible(flat, "sum")
+    return _then(_start("all_reduce", ranks, dist.all_reduce, buffer), lambda: _sum_into(flat, buffer))
 
 
 def start_gather(row: Tensor, ranks: Ranks) -> Callable[[], list[Tensor]]:
@@ -73,7 +75,7 @@ def start_gather(row: Tensor, ranks: Ranks) -> Callable[[], list[Tensor]]:
         return lambda: [row] * count
     if not _prefers_all_to_all(row):
         rows = row.new_empty(count, len(row))
-        return _then(_start("all_gather", ranks, _all_gather, _movable(rows.view(-1)), _movable(row)), rows.unbind)
+        return _then(_start("all_gather", ranks, _all_gather, movable(rows.view(-1)), movable(row)), rows.unbind)
     arrived = row.new_empty(count - 1, len(row))
     wait = _swap_rows("all_gather", arrived, row.expand_as(arrived).contiguous(), ranks)
     return _then(wait, lambda: [*arrived[:position], row, *arrived[position:]])
@@ -89,7 +91,8 @@ def start_scattered_sum(fill: Callable[[int, Tensor], None], mine: Tensor, ranks
         rows = mine.new_empty(count, len(mine))
         for peer, row in enumerate(rows):
             fill(peer, row)
-        return _then(_start("reduce_scatter", ranks, _reduce_scatter, _real(mine), _real(rows.view(-1))), lambda: mine)
+        piece, terms = reducible(mine, "sum"), reducible(rows.view(-1), "sum")
+        return _then(_start("reduce_scatter", ranks, _reduce_scatter, piece, terms), lambda: _sum_into(mine, piece))
     sent = mine.new_empty(count - 1, len(mine))
     for peer, row in enumerate([*sent[:position], mine, *sent[position:]]):
         fill(peer, row)

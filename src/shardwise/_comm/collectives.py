@@ -14,23 +14,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise._comm import observer, world
+from shardwise._comm.buffers import movable, packed, reducible, restored
 from shardwise._internals import FakeTensor
 
 Ranks = tuple[int, ...]
 _T = TypeVar("_T")
 
-_OPS = {"sum": dist.ReduceOp.SUM, "avg": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
-# What both gloo and NCCL take as it is.
-_NATIVE = {
-    torch.float16,
-    torch.bfloat16,
-    torch.float32,
-    torch.float64,
-    torch.uint8,
-    torch.int8,
-    torch.int32,
-    torch.long,
-}
+# gloo has no average.
+REDUCE_OPS = {"sum": dist.ReduceOp.SUM, "avg": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter: Any = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
@@ -60,30 +51,6 @@ def _run(kind: str, ranks: Ranks, call: Callable[..., Any], written: Tensor, *re
         run()
 
 
-def _packed(tensor: Tensor) -> Tensor:
-    return tensor.resolve_conj().resolve_neg().contiguous()
-
-
-def _movable(flat: Tensor) -> Tensor:
-    """The same memory in a dtype that every backend can move."""
-    return flat if flat.dtype in _NATIVE else flat.as_strided(flat.shape, (1,)).view(torch.uint8)
-
-
-def _reducible(tensor: Tensor) -> Tensor:
-    """The same values, contiguous, in a dtype that every backend can reduce. It may be a copy."""
-    if tensor.dtype in _NATIVE:
-        return tensor.resolve_neg().contiguous()
-    if tensor.is_complex():
-        return torch.view_as_real(_packed(tensor))
-    return tensor.to(torch.float32 if tensor.is_floating_point() else torch.long).contiguous()
-
-
-def _restored(reduced: Tensor, dtype: torch.dtype, op: str, count: int) -> Tensor:
-    if op == "avg":
-        reduced.div_(count)
-    return torch.view_as_complex(reduced) if dtype.is_complex else reduced.to(dtype)
-
-
 def _reducer(op: Any) -> Callable[..., None]:
     """Calls the group itself: the checks of `dist.all_reduce` cost a tenth of a small all-reduce."""
     options = dist.AllreduceOptions()
@@ -96,28 +63,28 @@ def _reducer(op: Any) -> Callable[..., None]:
     return call
 
 
-_REDUCERS = {name: _reducer(op) for name, op in _OPS.items()}
+REDUCERS = {name: _reducer(op) for name, op in REDUCE_OPS.items()}
 
 
 def all_reduce(tensor: Tensor, ranks: Ranks, op: str = "sum") -> None:
     """Reduce `tensor` in place."""
     if len(ranks) == 1 or not tensor.numel():
         return
-    buffer = _reducible(tensor)
-    _run("all_reduce", ranks, _REDUCERS[op], buffer)
+    buffer = reducible(tensor, op)
+    _run("all_reduce", ranks, REDUCERS[op], buffer)
     if buffer is not tensor or op == "avg":
-        tensor.copy_(_restored(buffer, tensor.dtype, op, len(ranks)))
+        tensor.copy_(restored(buffer, tensor.dtype, op, len(ranks)))
 
 
 def reduce_scatter(flat: Tensor, ranks: Ranks, op: str = "sum") -> Tensor:
     """Reduce `flat`, and return this rank's one of its equal pieces."""
     if len(ranks) == 1:
         return flat.clone()
-    buffer = _reducible(flat)
+    buffer = reducible(flat, op)
     piece = buffer.new_empty((len(buffer) // len(ranks), *buffer.shape[1:]))
     if flat.numel():
-        _run("reduce_scatter", ranks, lambda *pair, group: _reduce_scatter(*pair, _OPS[op], group), piece, buffer)
-    return _restored(piece, flat.dtype, op, len(ranks))
+        _run("reduce_scatter", ranks, lambda *pair, group: _reduce_scatter(*pair, REDUCE_OPS[op], group), piece, buffer)
+    return restored(piece, flat.dtype, op, len(ranks))
 
 
 def all_gather(flat: Tensor, ranks: Ranks) -> Tensor:
@@ -126,7 +93,7 @@ def all_gather(flat: Tensor, ranks: Ranks) -> Tensor:
         return flat.clone()
     gathered = flat.new_empty(flat.numel() * len(ranks))
     if flat.numel():
-        _run("all_gather", ranks, _all_gather, _movable(gathered), _movable(_packed(flat)))
+        _run("all_gather", ranks, _all_gather, movable(gathered), movable(packed(flat)))
     return gathered
 
 
@@ -135,13 +102,13 @@ def all_to_all(flat: Tensor, sent: Sequence[int], received: Sequence[int], ranks
     if len(ranks) == 1:
         return flat.clone()
     arrived = flat.new_empty(sum(received))
-    width = 1 if flat.dtype in _NATIVE else flat.itemsize
+    width = flat.itemsize // movable(arrived).itemsize
     splits = [count * width for count in received], [count * width for count in sent]
 
     def call(target: Tensor, source: Tensor, group: dist.ProcessGroup) -> None:
         dist.all_to_all_single(target, source, *splits, group=group)
 
-    _run("all_to_all", ranks, call, _movable(arrived), _movable(_packed(flat)))
+    _run("all_to_all", ranks, call, movable(arrived), movable(packed(flat)))
     return arrived
 
 
@@ -150,8 +117,8 @@ def broadcast(tensor: Tensor, ranks: Ranks, source: int | None = None) -> None:
     if len(ranks) == 1 or not tensor.numel():
         return
     root, values = ranks[0] if source is None else source, tensor.data
-    buffer = _packed(values)
-    _run("broadcast", ranks, lambda t, group: dist.broadcast(t, root, group), _movable(buffer.view(-1)))
+    buffer = packed(values)
+    _run("broadcast", ranks, lambda t, group: dist.broadcast(t, root, group), movable(buffer.view(-1)))
     if buffer is not values and root != world.rank():
         values.copy_(buffer)
 

@@ -13,19 +13,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise._comm import observer, world
+from shardwise._comm.buffers import bytes_of, packed
 from shardwise._comm.collectives import has_values
 
 UNNUMBERED = -1
 
 
-def _bytes_of(dense: Tensor) -> Tensor:
-    """The same memory, in a dtype that every backend can move."""
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
-
-
-def _packed(tensor: Tensor) -> Tensor:
-    """The values as they travel. `conj()` and its relatives only set a flag, which the bytes do not hold."""
-    return tensor.detach().resolve_conj().resolve_neg().to(_wire(tensor.device)).contiguous()
+def _on_wire(tensor: Tensor) -> Tensor:
+    return packed(tensor.detach().to(_wire(tensor.device)))
 
 
 def _wire(device: torch.device) -> torch.device:
@@ -39,7 +34,7 @@ def _exchange(outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) ->
     for peer in sorted({*outgoing, *incoming}):
         group = world.group((min(me, peer), max(me, peer)))
         directions: Any = ((dist.isend, outgoing), (dist.irecv, incoming))
-        batch = [dist.P2POp(op, _bytes_of(held[peer]), peer, group) for op, held in directions if peer in held]
+        batch = [dist.P2POp(op, bytes_of(held[peer]), peer, group) for op, held in directions if peer in held]
         requests += dist.batch_isend_irecv(batch)
     for request in requests:
         request.wait()
@@ -62,7 +57,7 @@ def send_and_receive(sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]
         _exchange({peer: torch.tensor([serial, *sizes(peer)], device="cpu") for peer in peers}, theirs)
         strays = [peer for peer in peers if theirs[peer].tolist() != [serial, *reversed(sizes(peer))]]
         wire = _wire(tensors[0].device)
-        outgoing = {p: _packed(t) for p, t in sends.items()}
+        outgoing = {p: _on_wire(t) for p, t in sends.items()}
         incoming = {p: t if t.device == wire else torch.empty_like(t, device=wire) for p, t in receives.items()}
         # The peer may have left out what is empty here.
         _exchange(*({p: t for p, t in held.items() if p not in strays and t.numel()} for held in (outgoing, incoming)))
@@ -143,7 +138,7 @@ class Mailbox:
         if tensor is None or tensor.is_meta:
             self._post(peer, label, _NOTHING if tensor is None else 0)
             return
-        payload = _bytes_of(_packed(tensor))
+        payload = bytes_of(_on_wire(tensor))
         event = observer.Collective("send_recv", (self.me, peer), tensor.nbytes)
         observer.observed(event, lambda: self._post(peer, label, len(payload), payload))
 

@@ -10,20 +10,19 @@ from __future__ import annotations
 import zlib
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from shardwise._comm import collectives, observer, world
+from shardwise._comm.buffers import reducible, restored
 from shardwise._comm.collectives import Ranks
 
 _MOST_NUMBERS = 4
-_OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 
 
 def all_reduce(tensor: Tensor, ranks: Ranks, op: str, purpose: str) -> None:
     """Like `collectives.all_reduce`. If the tensor is tiny and the ranks differ in `purpose`, they all raise."""
     is_tiny = 0 < tensor.numel() <= _MOST_NUMBERS and tensor.is_cpu and collectives.has_values(tensor)
-    fits = is_tiny and op in _OPS and not tensor.is_complex() and tensor.dtype is not torch.uint64
+    fits = is_tiny and op != "avg" and not tensor.is_complex() and tensor.dtype is not torch.uint64
     if not fits or len(ranks) == 1 or world.is_simulated():
         collectives.all_reduce(tensor, ranks, op)
     elif observer.active or observer.is_profiling():
@@ -41,7 +40,9 @@ def _reduce(tensor: Tensor, ranks: Ranks, op: str, purpose: str, kind: str) -> N
     seal = [mark, mark * mark] if op == "sum" else [mark, -mark]
     wide = torch.float64 if tensor.is_floating_point() else torch.long
     message = torch.tensor([*numbers, *[0] * (_MOST_NUMBERS - len(numbers)), *seal], dtype=wide, device="cpu")
-    dist.all_reduce(message, _OPS[op], world.group(ranks, "scalars"))
+    buffer = reducible(message, op)
+    collectives.REDUCERS[op](buffer, world.group(ranks, "scalars"))
+    message = restored(buffer, wide, op, len(ranks))
     if message.tolist()[-2:] != [part * len(ranks) if op == "sum" else part for part in seal]:
         raise RuntimeError(
             f"rank {world.rank()} reached the {kind} for {purpose or 'a pending reduction'} where another rank reached "
