@@ -227,6 +227,8 @@ def test_other_faults_raise_on_every_rank(mesh, folder):
     ]:
         with pytest.raises(kind, match=message):
             hf.from_pretrained(folder / name, mesh, **arguments)
+    with pytest.raises(OSError, match="cannot load nobody/nothing from a folder or from the hub"):
+        hf.from_pretrained("nobody/nothing", mesh, local_files_only=True)
     assert not any(tensor.is_meta for tensor in transformers.AutoModel.from_pretrained(folder / "good").parameters())
 
 

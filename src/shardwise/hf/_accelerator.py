@@ -35,7 +35,7 @@ class MeshAccelerator(Accelerator, TakesCutModels):  # type: ignore[misc]
     dp: Sequence[str] = ()  # the mesh dims that cut batches
 
     def __init__(self, stock: Accelerator, args: Any, mesh: ProcessMesh) -> None:
-        vars(self).update(vars(stock))
+        self.__dict__.update(vars(stock))
         self._args, self._mesh = args, mesh
 
     device = property(lambda self: self._args.device)

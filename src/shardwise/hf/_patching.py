@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,7 +29,7 @@ def patched(owner: Any, name: str, value: object) -> Iterator[None]:
 @contextlib.contextmanager
 def without_warnings() -> Iterator[None]:
     level = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity(max(level, transformers.logging.ERROR))
+    transformers.logging.set_verbosity(max(level, logging.ERROR))
     try:
         yield
     finally:

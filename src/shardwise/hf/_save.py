@@ -123,7 +123,11 @@ def _write(model: Any, state: dict[str, Any], folder: pathlib.Path, arguments: d
             library, arguments = modeling_utils, {"max_shard_size": weights.FILE_BYTES, **arguments}
         else:
             library = sys.modules["peft.peft_model"]
-        with patched(library, "safe_save_file", _write_file):
+        with contextlib.ExitStack() as patches:
+            patches.enter_context(patched(library, "safe_save_file", _write_file))
+            if getattr(model, "_hf_peft_config_loaded", False):
+                # It would look for ties under the adapter file's names, which the model does not have.
+                patches.enter_context(patched(modeling_utils, "remove_tied_weights_from_state_dict", lambda s, _: s))
             model.save_pretrained(str(staging), state_dict=state, **arguments)
         _publish(staging, folder)
 

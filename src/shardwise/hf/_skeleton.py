@@ -52,7 +52,12 @@ class Skeleton:
         ):
             # Kernels from the hub have no rules.
             arguments = {"use_kernels": False, **arguments, "output_loading_info": True}
-            self.model, self.report = cls.from_pretrained(self.name, **arguments)
+            try:
+                self.model, self.report = cls.from_pretrained(self.name, **arguments)
+            except OSError as error:
+                if str(self.name) in str(error):
+                    raise
+                raise OSError(f"cannot load {self.name} from a folder or from the hub: {error}") from error
         for config in getattr(self.model, "peft_config", {}).values():
             if getattr(config, "init_lora_weights", True) not in (True, False, "gaussian"):
                 raise ValueError(

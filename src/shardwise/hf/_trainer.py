@@ -29,7 +29,7 @@ class Trainer(SavesOnAllRanks, TakesCutModels):
 
     The whole mesh counts as one device, so `per_device_train_batch_size` is the global size of a micro-batch. Its rows
     are cut along `dp`, one mesh dim or several. By default that is the dim "dp", or without one, all dims that the
-    model's plan does not use. Other arguments are the stock Trainer's; see docs/trainer.md.
+    model's plan does not use. Other arguments are the stock Trainer's; see docs/huggingface.md.
 
     Make it and call its methods on every rank, with the same data.
     """

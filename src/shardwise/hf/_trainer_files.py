@@ -39,6 +39,9 @@ def _on_first_rank(step: Callable[[], Any]) -> Any:
 class SavesOnAllRanks(transformers.Trainer):
     """A checkpoint is the stock one, but for a checkpoint of ours in place of optimizer.pt."""
 
+    model: Any
+    lr_scheduler: Any
+
     @property
     def _has_adapters(self) -> bool:
         return unwrap_peft_model(self.model) is not self.model

@@ -13,8 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 from shardwise._layout.cut import WHOLE
 from shardwise._layout.layout import Layout
-from shardwise._tensor import convert
-from shardwise._tensor.dist_tensor import DistTensor
+from shardwise._tensor import convert, outside
+from shardwise._tensor.dist_tensor import DistTensor, wrap
+from shardwise._tensor.spec import Spec
 
 
 @contextlib.contextmanager
@@ -37,8 +38,8 @@ def is_cache(value: object) -> bool:
 
 
 @contextlib.contextmanager
-def kept_cut(cache: Any, prompts: int | None) -> Iterator[None]:
-    """`prompts` is their number if they are cut."""
+def kept_cut(cache: Any, prompts: int) -> Iterator[None]:
+    """`prompts` is their number if they are cut, and otherwise 0."""
     with contextlib.ExitStack() as stack:
         if prompts:
             stack.enter_context(replaced(cache, "reorder_cache", functools.partial(_reorder, prompts)))
@@ -87,6 +88,13 @@ class _WithinPrompts(TorchFunctionMode):
         if func is not Tensor.index_select or kwargs or not isinstance(args[0], DistTensor) or args[1] != 0:
             return func(*args, **(kwargs or {}))
         rows, _, chosen = args
-        grouped = rows.unflatten(0, self._groups)
-        beams = (chosen.long() % self._groups[1]).view(*self._groups, *[1] * (rows.ndim - 1))
-        return grouped.gather(1, beams.expand(grouped.shape)).flatten(0, 1)
+        grouped: Any = rows.unflatten(0, self._groups)
+        layout = grouped._spec.layout.reduced()
+        if layout.cuts[1] or outside.has_outsiders(layout.grid):
+            return func(*args)
+        # On the blocks, as a gather would have the ranks vote on whether its indices are in range.
+        beams = chosen.view(self._groups) % self._groups[1]
+        beams = convert.block_in(beams, Layout(layout.grid, self._groups, layout.cuts[:2]))
+        prompts = torch.arange(len(beams), device=beams.device)[:, None]
+        block = convert.block_in(grouped, layout)[prompts, beams].contiguous()
+        return wrap(block, Spec.dense(layout, block.dtype, None)).flatten(0, 1)

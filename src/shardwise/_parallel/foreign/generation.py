@@ -69,6 +69,8 @@ class _Search:
         enter(model.register_forward_hook(self._after))
         if model.config.is_encoder_decoder:
             enter(model.get_encoder().register_forward_pre_hook(self._before, with_kwargs=True, prepend=True))
+        for module in filter(_has_only_plain_weights, model.modules()):
+            enter(module.register_forward_pre_hook(self._without_wrappers))
         enter(caches.replaced(model, "_get_stopping_criteria", self._stopping_criteria))
         if hasattr(model, "_valid_auto_compile_criteria"):
             # On a GPU a static cache turns torch.compile on, whose graph would break at every op.
@@ -96,6 +98,14 @@ class _Search:
             if "logits" in output:
                 output["logits"] = self._whole(output["logits"])
 
+    def _without_wrappers(self, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """A token's time is mostly the host's, and a norm's many small ops cost less on the block of a replica."""
+        if len(args) != 1 or type(args[0]) is not DistTensor:
+            return None
+        layout = args[0]._layout
+        is_whole = layout.is_replicated and layout.grid is self._grid and args[0]._link is None
+        return (args[0]._local,) if is_whole else None
+
     def _cut_rows(self, tokens: Any) -> Any:
         """As the prompts were cut, and with all beams of a prompt on one rank."""
         prompts = self._prompts
@@ -108,7 +118,7 @@ class _Search:
         for cache in filter(caches.is_cache, values.values()):
             if not any(cache is known for known in self._caches):
                 self._caches.append(cache)
-                self.stack.enter_context(caches.kept_cut(cache, self._prompts and self._prompts.shape[0]))
+                self.stack.enter_context(caches.kept_cut(cache, self._prompts.shape[0] if self._prompts else 0))
 
     def _stopping_criteria(self, stock: Callable[..., Any], generation_config: Any, *args: Any, **kwargs: Any) -> Any:
         if generation_config.do_sample and not self._draws_alike:
@@ -119,9 +129,14 @@ class _Search:
         criteria = stock(generation_config, *args, **kwargs)
         if not collectives.any_rank(not all(map(_reads_only_tokens, criteria)), self._grid.ranks):
             return criteria
-        voting = _voting(type(criteria))(criteria)
+        voting = _voting(criteria.__class__)(criteria)
         voting.ranks = self._grid.ranks
         return voting
+
+
+def _has_only_plain_weights(module: nn.Module) -> bool:
+    kinds = set(map(type, module.parameters(recurse=False)))
+    return kinds == {nn.Parameter} and next(module.children(), None) is None
 
 
 def _holds_tokens(value: object) -> bool:
