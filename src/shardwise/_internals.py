@@ -47,6 +47,7 @@ current_node: Callable[[], Any] = _C._current_autograd_node
 read_scalar: Any = torch.ops.aten._local_scalar_dense.default
 fused_attention: Any = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 fused_attention_backward: Any = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+grouped_product: Any = torch.ops.aten._grouped_mm.default
 # How to recognise the frames of a module's call and of the entry to the autograd engine.
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 ENGINE_ENTRY = "_engine_run_backward"

@@ -1,4 +1,4 @@
-"""Above autograd: tensors on `meta` pass for tensors on the rank's device, so that code takes the path of a real run."""
+"""Above autograd: tensors on `meta` pass for tensors on the rank's device, so code takes the path of a real run."""
 
 from __future__ import annotations
 
@@ -26,8 +26,14 @@ from shardwise._tools.dry_run.step import Step
 _QUESTIONS = {"device", "is_cpu", "is_cuda", "is_meta"}
 _READS = {"tolist", "numpy", "__array__"}
 # These make tensors that must lie where another truly does.
-_TOLD_THE_TRUTH = ("torch._subclasses", "torch._tensor_str", "shardwise._internals", "shardwise._tensor.stand_ins")
-_TOLD_THE_TRUTH += ("shardwise._parallel.auto.",)  # type: ignore[assignment]
+_TOLD_THE_TRUTH = (
+    "torch._subclasses",
+    "torch._tensor_str",
+    "shardwise._internals",
+    "shardwise._parallel.auto.",
+    "shardwise._tensor.dist_tensor",
+    "shardwise._tensor.stand_ins",
+)
 _PLANNERS = ("shardwise._rules.", "shardwise._ops.", "shardwise._internals")
 
 
@@ -61,6 +67,8 @@ class Disguise(TorchFunctionMode):
         op = op_of(func)
         if op.title in _QUESTIONS:
             return self._answer(op.title, func(*args), args[0], callers.module_of(sys._getframe(1)))
+        if func == _internals.TensorBase.data.__set__ and has_memory(args[0]) and has_memory(args[1]):
+            return func(args[0], self._kernels.beside(args[0], args[1]))
         if getattr(func, "__name__", "") in ("__get__", "__set__", "__repr__"):
             return func(*args, **kwargs)
         tensors = list(filter(has_memory, leaves(Tensor, (args, kwargs))))
@@ -97,8 +105,8 @@ class Disguise(TorchFunctionMode):
             self._opened = outer
 
     def _collective(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
-        """Integers and flags come back as if all ranks had this one's, as they steer the code. Floats are unknown."""
-        if any(tensor.is_floating_point() or self._kernels.is_unknown(tensor) for tensor in tensors):
+        """torch has no collectives for `meta`."""
+        if any(tensor.is_meta for tensor in tensors):
             self._kernels.spoil(tensors)
             return _Done() if kwargs.get("async_op") else None
         return func(*args, **kwargs)
@@ -107,7 +115,8 @@ class Disguise(TorchFunctionMode):
         if kwargs["device"] is self._claimed:
             hollow = func(*args, **{**kwargs, "device": META})
             # Masks and positions keep their values, as models branch on them.
-            if caller.startswith("shardwise.") or hollow.is_floating_point() or hollow.nbytes > LARGEST_REAL_BYTES:
+            is_mask = not hollow.is_floating_point() or func is torch.ones
+            if caller.startswith("shardwise.") or not is_mask or hollow.nbytes > LARGEST_REAL_BYTES:
                 return hollow
             self._ledger.label([hollow], PLANNING)
         result = func(*args, **kwargs)

@@ -44,6 +44,16 @@ class Kernels(_internals.TorchDispatchMode):
         for tensor in filter(has_memory, tensors):
             self.ledger.of(tensor).is_spoiled = True
 
+    def beside(self, target: Tensor, source: Tensor) -> Tensor:
+        """For `target.data = source`, which refuses to change between `meta` and real memory."""
+        if target.is_meta == source.is_meta:
+            return source
+        with _internals.without_dispatch_modes():
+            moved = _hollow(source) if target.is_meta else _blank(source, target.device)
+        self.ledger.note_result(moved, is_planning=False)
+        self.spoil([moved])
+        return moved
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if any(kind not in (Tensor, torch.nn.Parameter) for kind in types):
@@ -55,12 +65,21 @@ class Kernels(_internals.TorchDispatchMode):
                 self.ledger.note_result(args[0], is_planning=False)
             is_planning = any([self.ledger.of(tensor).kind is PLANNING for tensor in tensors])  # noqa: C419 (see all)
             self._refuse_real_weights(tensors)
-            if any(map(self.is_unknown, tensors)):
-                result = self._without_values(func, args, kwargs)
+            is_unknown = any(map(self.is_unknown, tensors))
+            if func.namespace == "c10d":
+                # Integers and flags come back as this rank has them, as they steer the code.
+                if is_unknown or any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors):
+                    self.spoil(leaves(Tensor, args[:1]))
+                return func(*args, **kwargs)
+            if is_unknown:
+                result = self._without_values(func, args, kwargs, tensors)
             else:
                 result = self._with_values(func, args, kwargs)
-            for tensor in filter(has_memory, leaves(Tensor, result)):
+            results = list(filter(has_memory, leaves(Tensor, result)))
+            for tensor in results:
                 self.ledger.note_result(tensor, is_planning)
+            if is_unknown and not func.is_view:
+                self.spoil(results)
             if not is_planning:
                 self.flops += _flops(func, args, kwargs, result)
             return result
@@ -82,7 +101,7 @@ class Kernels(_internals.TorchDispatchMode):
                     return hollow
         return func(*args, **kwargs)
 
-    def _without_values(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _without_values(self, func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
         if func is _internals.read_scalar:
             if not (args[0].is_floating_point() or args[0].is_complex()):
                 raise no_values("a condition or an integer")
@@ -101,6 +120,13 @@ class Kernels(_internals.TorchDispatchMode):
             originals[id(hollow)] = tensor
             return hollow
 
+        def placed(made: Tensor) -> Tensor:
+            """Autograd wants a gradient where its tensor lies, so what comes from real memory alone stays there."""
+            if id(made) in originals:
+                return originals[id(made)]
+            is_real = not any(tensor.is_meta for tensor in tensors) and kwargs.get("device") != META
+            return _blank(made, tensors[0].device) if is_real and made.nbytes <= LARGEST_REAL_BYTES else made
+
         args, kwargs = map_leaves(Tensor, stand_in, (args, kwargs))
         try:
             result = _on_meta(func, args, kwargs)
@@ -110,11 +136,16 @@ class Kernels(_internals.TorchDispatchMode):
                 raise no_values(op_of(func).title) from error
             raise
         self.spoil(written)
-        return map_leaves(Tensor, lambda tensor: originals.get(id(tensor), tensor), result) if written else result
+        return map_leaves(Tensor, placed, result) if originals else result
 
 
-def _hollow(tensor: Tensor) -> Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=META)
+def _hollow(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype or tensor.dtype, device=META)
+
+
+def _blank(like: Tensor, device: torch.device) -> Tensor:
+    made = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
+    return made.fill_(math.nan if like.is_floating_point() else 0)
 
 
 def _on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -122,12 +153,20 @@ def _on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         kwargs = {**kwargs, "device": META} | ({"pin_memory": False} if "pin_memory" in kwargs else {})
     elif not leaves(Tensor, (args, kwargs)):
         raise NotImplementedError
+    if func is _internals.grouped_product:  # its kernel for `meta` takes only what CUDA's takes
+        narrow = [_hollow(factor, torch.bfloat16) for factor in args[:2]]
+        return _hollow(func(*narrow, *args[2:], **kwargs), args[0].dtype)
     return func(*args, **kwargs)
 
 
 def _flops(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> float:
     """Of matrix products, convolutions and attention. A causal kernel skips half of the scores."""
     packet = func.overloadpacket
+    if func is _internals.grouped_product:
+        first, second = args[:2]
+        return float(
+            2 * (first.numel() * second.shape[-1] if first.ndim <= second.ndim else second.numel() * first.shape[-2])
+        )
     if packet is _internals.fused_attention:
         products, (query, key), flags = 2, args[:2], args[4:5]
     elif packet is _internals.fused_attention_backward:

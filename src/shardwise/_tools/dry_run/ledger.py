@@ -22,6 +22,7 @@ PARAMETERS, GRADIENTS, STATE, ACTIVATIONS, COMMUNICATION, TEMPORARIES = KINDS
 PLANNING = "planning"
 
 _PACKERS = ("shardwise._comm.", "shardwise._reshard.batched", "shardwise._parallel.zero.units")
+_PLACERS = ("shardwise._parallel.", "shardwise._checkpoint.", "shardwise.hf.")
 _PASSERS = ("torch.", "shardwise._tools.", "shardwise._internals")
 
 
@@ -54,11 +55,11 @@ class Ledger:
         self._all: list[Allocation] = []
         self._alive: dict[int, tuple[Allocation, Any]] = {}
         self._from_backward: list[Allocation] = []
-        self._clock = 0
+        self.clock = 0
         self._start: int | None = None
 
-    def begin(self) -> None:
-        self._start = self._clock
+    def begin(self, time: int) -> None:
+        self._start = time
 
     def of(self, tensor: Tensor) -> Allocation:
         """A storage that was not seen to be made has been there all along."""
@@ -74,12 +75,12 @@ class Ledger:
         found = self._alive.get(id(storage))
         if found is None:
             self._tick()
-            allocation = self._open(storage, PLANNING if is_planning else self._kind_now(), self._clock)
+            allocation = self._open(storage, PLANNING if is_planning else self._kind_now(), self.clock)
             if allocation.kind is not PLANNING and _internals.current_graph_task() >= 0:
                 self._from_backward.append(allocation)
         elif found[0].nbytes != storage.nbytes():  # resized
             self._close(id(storage))
-            self._open(storage, found[0].kind, self._clock)
+            self._open(storage, found[0].kind, self.clock)
 
     def label(self, tensors: Iterable[Tensor], kind: str) -> None:
         with without_torch_function():
@@ -87,6 +88,8 @@ class Ledger:
                 self.of(block).kind = kind
 
     def _kind_now(self) -> str:
+        if self._start is None and any(callers.module_of(frame).startswith(_PLACERS) for frame in callers.frames()):
+            return PARAMETERS
         homes = map(callers.module_of, callers.frames())
         if next((home for home in homes if not home.startswith(_PASSERS)), "").startswith(_PACKERS):
             return COMMUNICATION
@@ -101,25 +104,30 @@ class Ledger:
 
     def _close(self, key: int, _: object = None) -> None:
         self._tick()
-        self._alive.pop(key)[0].died = self._clock
+        self._alive.pop(key)[0].died = self.clock
 
     def _tick(self) -> None:
         """What a backward pass made and leaves behind is gradients, wherever they lie."""
-        self._clock += 1
+        self.clock += 1
         is_over = self._from_backward and _internals.current_graph_task() < 0
         if is_over and not any(frame.f_code.co_name == ENGINE_ENTRY for frame in callers.frames()):
             made, self._from_backward = self._from_backward, []
             for allocation in made:
-                if allocation.died > self._clock:
+                if allocation.died > self.clock:
                     allocation.kind = GRADIENTS
 
     def close(self) -> Usage:
         self._tick()
         self._alive.clear()
-        start = self._clock if self._start is None else self._start
-        counted = [each for each in self._all if each.kind is not PLANNING and each.died > start]
+        counted = [each for each in self._all if each.kind is not PLANNING and self._counts(each)]
         kept = [dataclasses.replace(each, born=0) if each.kind is STATE else each for each in counted]
         return Usage(_memory(counted), _memory(kept))
+
+    def _counts(self, allocation: Allocation) -> bool:
+        """With no step all counts, but for weights on their way to being cut: no rank would ever hold them."""
+        if self._start is not None:
+            return allocation.died > self._start
+        return allocation.died > self.clock or (allocation.born > 0 and allocation.kind is not PARAMETERS)
 
 
 def _memory(allocations: Sequence[Allocation]) -> Memory:

@@ -26,37 +26,47 @@ _T = TypeVar("_T")
 class Step(observer.Observer):
     """It begins at the first call of a module, or the first op on DistTensors that autograd records.
 
-    Until then a `meta` model may be whole, and no rank would ever hold it so.
+    Until then a `meta` model may be whole, and no rank would ever hold it so. If it never begins, all counts.
     """
 
     def __init__(self) -> None:
         self.ledger, self.trace = Ledger(), Trace(most_records=math.inf)
-        self.has_begun = False
+        self.has_begun = self._is_in_op = False
         self.optimizer_steps = 0
         self._modules: dict[int, nn.Module] = {}
         self._steps: dict[Optimizer, int] = {}
         self._depth = 0  # of optimizers' steps: a subclass that calls `super().step()` runs the hooks twice
-        self._undo = contextlib.ExitStack()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with self, self._undo as undo:
+        with self, self.trace, contextlib.ExitStack() as undo:
             undo.enter_context(modules.register_module_forward_pre_hook(self._before_module))
             undo.enter_context(modules.register_module_parameter_registration_hook(self._new_parameter))
             undo.enter_context(register_optimizer_step_pre_hook(self._before_update))
             undo.enter_context(register_optimizer_step_post_hook(self._after_update))
             yield
 
-    def _begin(self) -> None:
+    def _now(self) -> tuple[int, int]:
+        return self.ledger.clock, len(self.trace._recorder.entries)
+
+    def _begin(self, moment: tuple[int, int] | None = None) -> None:
         if not self.has_begun:
             self.has_begun = True
-            self.ledger.begin()
-            self._undo.enter_context(self.trace)
+            time, collectives = moment or self._now()
+            self.ledger.begin(time)
+            for _ in range(collectives):
+                self.trace._recorder.entries.popleft()
 
     def op(self, call: observer.OpCall, run: Callable[[], _T]) -> _T:
-        result = run()
-        if not self.has_begun and type(result) is DistTensor and not result.is_leaf and not _is_planning():
-            self._begin()
+        if self.has_begun or self._is_in_op:
+            return run()
+        moment, self._is_in_op = self._now(), True
+        try:
+            result = run()
+        finally:
+            self._is_in_op = False
+        if any(not tensor.is_leaf for tensor in leaves(DistTensor, (result,))) and not _is_planning():
+            self._begin(moment)
         return result
 
     def _before_module(self, module: nn.Module, args: Any) -> None:
@@ -68,10 +78,14 @@ class Step(observer.Observer):
     def _new_parameter(self, module: nn.Module, name: str, parameter: Tensor | None) -> None:
         """A model that is built inside needs no `with torch.device("meta")`."""
         with without_torch_function():
-            if type(parameter) is not nn.Parameter or parameter.is_meta or not self.ledger.was_made_inside(parameter):
+            if type(parameter) is not nn.Parameter or not self.ledger.was_made_inside(parameter):
+                return
+            self.ledger.label([parameter], PARAMETERS)
+            if parameter.is_meta:
                 return
             hollow = nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
             vars(hollow).update(vars(parameter))
+            self.ledger.label([hollow], PARAMETERS)
             if _internals.can_swap(parameter):
                 torch.utils.swap_tensors(parameter, hollow)
 

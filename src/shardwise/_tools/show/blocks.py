@@ -37,16 +37,17 @@ def draw(tensor: Tensor) -> display.Parts:
 
 
 def _grid(layout: Layout) -> display.Parts:
-    """A matrix is drawn as it is written. Of more dims, the last that is cut runs across and the others down."""
+    """It shows the cut dims, and others to make two. The last runs across, so a matrix is drawn as it is written."""
     ndim = len(layout.shape)
-    dims = list(range(ndim)) if ndim <= 2 else [dim for dim, cut in enumerate(layout.cuts) if cut]
+    dims = [dim for dim, cut in enumerate(layout.cuts) if cut]
+    dims = sorted([*dims, *(dim for dim in range(ndim) if dim not in dims)][: max(2, len(dims))])
     down, across = dims[:-1], dims[-1:]
     rows, columns = _stripes(layout, down, _MOST_ROWS), _stripes(layout, across, _MOST_COLUMNS)
-    corner = [f"{_dims_text(down)} \\ {_dims_text(across)}" if down else _dims_text(across)] * bool(dims)
+    corner = [f"{_dims_text(down)} \\ {_dims_text(across)}"] if down else []
     table = display.cells(*corner, *(column.label if column else "..." for column in columns))
     colours: dict[str, str] = {}
     for row in rows:
-        line = [text(row.label if row else "...", "bold")] * bool(dims)
+        line = [text(row.label if row else "...", "bold")] if down else []
         for column in columns:
             if row is None or column is None:
                 line.append(text("..."))

@@ -74,6 +74,17 @@ def _public_name(code: CodeType) -> str:
     return name.strip("_")
 
 
+def line_of_model_call() -> str | None:
+    """Where the user called the outermost module that is running."""
+    line, is_wanted = None, False
+    for frame in callers.frames():
+        if frame.f_code is MODULE_CALL:
+            is_wanted = True
+        elif is_wanted and not callers.is_library(frame):
+            line, is_wanted = f"{frame.f_code.co_filename}:{frame.f_lineno}", False
+    return line
+
+
 def find_cause(names: Names, op: str | None) -> Cause:
     """`op` is the one that is running, if any."""
     line, entry, installer, modules, is_in_node = None, "", None, [], False

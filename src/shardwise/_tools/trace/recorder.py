@@ -20,7 +20,7 @@ from shardwise._rules.arguments import leaves
 from shardwise._tensor import staging
 from shardwise._tensor.dist_tensor import DistTensor
 from shardwise._tools.display import ranks_text
-from shardwise._tools.trace.causes import Cause, Names, find_cause
+from shardwise._tools.trace.causes import Cause, Names, find_cause, line_of_model_call
 from shardwise._tools.trace.records import Part, Record
 
 _T = TypeVar("_T")
@@ -132,13 +132,13 @@ class Recorder(observer.Observer):
         return wait if entry is None else functools.partial(entry.timed, wait)
 
     def _cause_of(self, loads: Sequence[observer.Load], is_backward: bool) -> Cause:
-        """Weights are gathered ahead of their layer, while another one runs."""
+        """Weights are gathered ahead of their layer, while another one runs. So the line is the whole model's."""
         cause = self.cause()
         owner = self._names.of_owner([load.block for load in loads if load.block is not None])
         if owner is None:
             return cause
         if not is_backward:
-            self._gathered_at[owner] = cause.line
+            self._gathered_at[owner] = line_of_model_call() or cause.line
         return Cause(self._gathered_at.get(owner, cause.line), owner, cause.op)
 
     def _mesh_dims(self, ranks: tuple[int, ...], loads: Sequence[observer.Load]) -> tuple[str, ...]:
