@@ -127,6 +127,18 @@ def allow_foreach(kind: type[Tensor]) -> None:
     for_clipping.append(kind)
 
 
+@contextlib.contextmanager
+def foreach_on_meta() -> Iterator[None]:
+    """Gradient clipping uses the `_foreach` ops only on the devices that this function lists."""
+    module: Any = sys.modules["torch.utils._foreach_utils"]
+    listed = module._get_foreach_kernels_supported_devices
+    module._get_foreach_kernels_supported_devices = lambda: [*listed(), "meta"]
+    try:
+        yield
+    finally:
+        module._get_foreach_kernels_supported_devices = listed
+
+
 @functools.cache
 def _fake_mode() -> FakeTensorMode:
     return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)

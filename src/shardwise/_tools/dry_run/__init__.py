@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
+from shardwise import _internals
 from shardwise._comm import simulation
 from shardwise._tools.dry_run.disguise import Disguise
 from shardwise._tools.dry_run.isolation import isolated
@@ -29,7 +30,7 @@ def dry_run(ranks: int, *, rank: int = 0) -> contextlib.AbstractContextManager[R
 
 @contextlib.contextmanager
 def _running(ranks: int, rank: int) -> Iterator[Report]:
-    with isolated(), simulation.simulated(ranks, rank):
+    with isolated(), simulation.simulated(ranks, rank), _internals.foreach_on_meta():
         step = Step()
         report = Report(ranks, rank, step.trace)
         kernels = Kernels(step.ledger)

@@ -105,7 +105,9 @@ class Kernels(_internals.TorchDispatchMode):
         if func is _internals.read_scalar:
             if not (args[0].is_floating_point() or args[0].is_complex()):
                 raise no_values("a condition or an integer")
-            return math.nan
+            # A NaN would make GradScaler skip the optimizer's step.
+            is_overflow_flag = torch.amp.GradScaler.__module__ in map(callers.module_of, callers.frames())
+            return 0.0 if is_overflow_flag else math.nan
         if func.is_view:
             return func(*args, **kwargs)
         written = [tensor for tensor in op_of(func).written(Tensor, args, kwargs) if not tensor.is_meta]
