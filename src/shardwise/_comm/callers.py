@@ -10,15 +10,16 @@ from types import FrameType
 
 import torch
 
-_LIBRARIES = (
+LIBRARIES = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     os.path.dirname(torch.__file__) + os.sep,
     contextlib.__file__,
+    "<frozen ",  # such as runpy, which runs the script under the launcher
 )
 
 
 def is_library(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_LIBRARIES)
+    return frame.f_code.co_filename.startswith(LIBRARIES)
 
 
 def module_of(frame: FrameType) -> str:
