@@ -289,7 +289,12 @@ class Step(Scope):
             mates = stages.grids[stages.mine].ranks
             if not isinstance(error, PeerStopped) and not notices.meet(mates, _SECONDS_FOR_A_STAGE_TO_FAIL):
                 raise error
-        self._mailbox.close()
+        try:
+            self._mailbox.close()
+        except RuntimeError:  # another stage is stalled or dead, which must not hide what happened first
+            if error is None or isinstance(error, PeerStopped):
+                raise
+            raise error from error.__cause__
         parameters = list({id(p): p for model in self.models.values() for p in model.parameters()}.values())
         adopted = self._adoptions.survivors()
         outcomes = collectives.gather_objects(self._outcome(error, count, parameters, set(adopted)), stages.whole.ranks)
