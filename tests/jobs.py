@@ -44,9 +44,10 @@ def start_mesh():
     global sw, torch, mesh, x
     import torch, shardwise as sw
     # Imports may take longer than a short --timeout.
-    pathlib.Path(os.environ["SHARED"], f"imported-{attempt}-{rank}").touch()
+    imported = f"../imported-{os.environ['MASTER_PORT']}"
+    pathlib.Path(f"{imported}-{rank}").touch()
     for other in range(sw.world_size()):
-        wait_for(os.path.join(os.environ["SHARED"], f"imported-{attempt}-{other}"))
+        wait_for(f"{imported}-{other}")
     mesh = sw.init_mesh(dp=-1)
     x = sw.shard_tensor(torch.arange(8.0).view(4, 2), mesh, ["dp", None])
 """
@@ -64,7 +65,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def launch(folder, arguments, environment, namespace):
+def launch(folder, arguments, environment, namespace, ignored):
     if namespace:
         with open(f"/var/run/netns/{namespace}") as handle:
             assert ctypes.CDLL(None).setns(handle.fileno(), 0) == 0
@@ -75,25 +76,33 @@ def launch(folder, arguments, environment, namespace):
     for number, name in ((1, "output"), (2, "errors")):
         os.dup2(os.open(name, os.O_WRONLY | os.O_APPEND), number)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with Ctrl-C ignored
+    for number in (signal.SIGHUP, *ignored):
+        signal.signal(number, signal.SIG_IGN if number in ignored else signal.SIG_DFL)
     from shardwise._cli import main
 
     sys.exit(main(arguments))
 
 
 class Job:
-    def __init__(self, folder, body, options, arguments, environment, namespace):
+    def __init__(self, folder, body, options, arguments, environment, namespace, ignored):
         self.folder, self.script = folder, folder / "script.py"
         folder.mkdir()
         self.script.write_text(PREAMBLE + textwrap.dedent(body))
         for name in ("output", "errors"):
             (folder / name).touch()
-        own = ("OMP_NUM_THREADS", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+        own = (
+            "OMP_NUM_THREADS",
+            "GLOO_SOCKET_IFNAME",
+            "NCCL_SOCKET_IFNAME",
+            "SHARDWISE_SPOT_CHECK",
+            "SHARDWISE_TIMEOUT",
+        )
         inherited = {name: value for name, value in os.environ.items() if name not in own}
-        environment = {**inherited, "TMPDIR": str(folder), "SHARED": str(folder), **environment}
+        environment = {**inherited, "TMPDIR": str(folder), **environment}
         arguments = ["run", *options, "script" if "-m" in options else "script.py", *arguments]
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload([name for name in SLOW_IMPORTS if name in sys.modules])
-        self.launcher = context.Process(target=launch, args=(folder, arguments, environment, namespace))
+        self.launcher = context.Process(target=launch, args=(folder, arguments, environment, namespace, ignored))
         self.launcher.start()
 
     @property
@@ -142,8 +151,9 @@ class Job:
 def start(tmp_path):
     jobs = []
 
-    def start(body, options="-n 2", arguments=(), namespace=None, **environment):
-        jobs.append(Job(tmp_path / f"jöb {len(jobs)}", body, options.split(), arguments, environment, namespace))
+    def start(body, options="-n 2", arguments=(), namespace=None, ignored=(), **environment):
+        folder = tmp_path / f"jöb {len(jobs)}"
+        jobs.append(Job(folder, body, options.split(), arguments, environment, namespace, ignored))
         return jobs[-1]
 
     yield start

@@ -20,6 +20,7 @@ def test_the_first_error_is_printed_last_and_once_and_after_the_trace(start):
             x.sum()
         except KeyError:
             torch.distributed.destroy_process_group()  # so that rank 0's error comes earlier
+            time.sleep(0.5)
             raise
     """
     job = start(body, "-n 2 --trace")
@@ -31,10 +32,11 @@ def test_the_first_error_is_printed_last_and_once_and_after_the_trace(start):
     assert job.output.count("all_reduce") == 1
 
 
-def test_an_exit_message_on_all_ranks_is_printed_once(start):
-    job = start('sys.exit("no data")')
+def test_an_exit_message_on_all_ranks_is_printed_once_after_their_exit_handlers(start):
+    job = start('import atexit; atexit.register(lambda: time.sleep(0.5) or say("flushed")); sys.exit("no data")')
     assert job.finish() == 1
     assert job.errors in [f"shardwise: rank {rank} exited: no data\n" for rank in range(2)]
+    assert "flushed" in job.lines
 
 
 @pytest.mark.parametrize(("sent", "words"), [(signal.SIGKILL, "out of memory"), (signal.SIGSEGV, "os.kill(")])
@@ -69,7 +71,7 @@ def test_stubborn_ranks_threads_and_children_are_stopped_in_time(start):
     began = time.monotonic()
     assert job.finish() == 3
     assert job.errors == "shardwise: rank 1 exited with status 3\n"
-    assert time.monotonic() - began < 30  # 10 s of waiting, and room for a busy machine
+    assert time.monotonic() - began < 15
 
 
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM], ids=lambda sent: sent.name)
@@ -84,6 +86,14 @@ def test_a_signal_stops_all_ranks_and_says_where_they_were(start, sent):
         f"  ranks 0, 1: at {job.line('time.sleep(600)')}",
         f"shardwise: stopped all ranks on {sent.name}",
     ]
+
+
+def test_nohup_keeps_a_job_running(start):
+    job = start("ready(); wait_for('go')", "-n 1", ignored=[signal.SIGHUP])
+    job.wait_until_ready(1)
+    os.kill(job.launcher.pid, signal.SIGHUP)
+    (job.folder / "go").touch()
+    assert job.finish() == 0, job.errors
 
 
 def test_nothing_outlives_a_killed_launcher_not_even_a_frozen_rank(start):
@@ -104,12 +114,62 @@ def test_a_stalled_rank_and_the_line_that_waits_for_it_are_named(start):
                 time.sleep(600)
             loss.backward()
     """
-    job = start(body, "-n 2 --timeout 4")
+    job = start(body, "-n 2 --timeout 5")
     assert job.finish() == 1
-    assert job.errors.count("Traceback") == 1 and "Timed out waiting 4000ms" in job.errors
+    assert job.errors.count("Traceback") == 1 and "Timed out waiting 5000ms" in job.errors
     assert job.errors.splitlines()[-4:-1] == [
         "  rank 0: waiting in all_reduce among ranks 0, 1, in the backward pass,",
         f"    at {job.line('loss.backward()')}",
+        f"  rank 1: at {job.line('time.sleep(600)')}",
+    ]
+
+
+WAYS_TO_TRAIN = {
+    "tp": 'sw.parallelize(model, mesh, {"0": {"column": "dp"}, "2": {"row": "dp"}}); x = x.full().requires_grad_()',
+    "zero 1": 'optimizer = lambda: sw.shard_optimizer(sgd(), mesh, "dp")',
+    "zero 3": 'sw.fully_shard(model, mesh, "dp")',
+    "pipeline": 'pipe = sw.Pipeline(model, mesh, "dp"); x = x.full()',
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("way", "line", "wait"),
+    [
+        ("tp", "loss = ", "all_reduce among ranks 0, 1, for square"),
+        ("tp", "loss.backward()", "all_reduce among ranks 0, 1, in the backward pass"),
+        ("zero 1", "optimizer.step()", "all_gather among ranks 0, 1, for step"),
+        ("zero 3", "loss = ", "all_gather among ranks 0, 1, for Linear"),
+        ("zero 3", "loss.backward()", "all_gather among ranks 0, 1, in the backward pass"),
+        ("pipeline", "pipe.step(", "a receive with rank 1, for step"),
+    ],
+)
+def test_each_kind_of_wait_is_named(start, way, line, wait):
+    body = f"""
+        import torch._dynamo  # only some ranks would load it, in the middle of a step
+        start_mesh()
+        model, pipe = torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.ReLU(), torch.nn.Linear(4, 2)), None
+        optimizer = sgd = lambda: torch.optim.SGD(model.parameters(), lr=0.1)
+        {WAYS_TO_TRAIN[way]}
+        optimizer = optimizer()
+        for step in range(5):  # the last is past the spot check, and runs by the shortcuts
+            stall = lambda place: rank == 1 and step == 4 and sys.argv[1].startswith(place) and time.sleep(600)
+            if pipe:
+                stall("pipe")
+                pipe.step(lambda model, x: model(x).sum(), x.chunk(2))
+                continue
+            stall("loss =")
+            loss = model(x).square().mean()
+            stall("loss.")
+            loss.backward()
+            stall("optimizer")
+            optimizer.step()
+    """
+    job = start(body, "-n 2 --timeout 10", [line])
+    assert job.finish() == 1
+    assert job.errors.splitlines()[-4:-1] == [
+        f"  rank 0: waiting in {wait},",
+        f"    at {job.line(line)}",
         f"  rank 1: at {job.line('time.sleep(600)')}",
     ]
 
@@ -147,6 +207,40 @@ def test_ranks_that_do_not_meet(start, body, words):
     )
     assert job.finish() != 0
     assert all(part in job.errors for part in [*words, job.line(body)]), job.errors
+
+
+@pytest.mark.slow
+def test_ranks_that_wait_for_each_other_are_told_from_the_one_that_left(start):
+    job = start("start_mesh(); x.full()\nif rank: x.full()", "-n 3")
+    assert job.finish() == 1
+    assert "  rank 0: left, at the end of the script\n" in job.errors and job.errors.count("Traceback") == 1
+    assert "waiting in all_gather" in job.errors and job.line("if rank: x.full()") in job.errors
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", ["rank", "launcher"])
+def test_a_signal_reaches_ranks_that_are_inside_collectives(start, victim):
+    job = start("start_mesh(); say(os.getpid()) if rank else None; ready()\nwhile True: x.full()")
+    job.wait_until_ready()
+    began = time.monotonic()
+    sent = signal.SIGKILL if victim == "rank" else signal.SIGINT
+    os.kill(int(job.output) if victim == "rank" else job.launcher.pid, sent)
+    assert job.finish() == 128 + sent
+    assert time.monotonic() - began < 15
+    assert sent.name in job.errors.splitlines()[-1] and "Traceback" not in job.errors
+
+
+def test_a_batch_for_each_rank_stops_the_job_and_is_named(start):
+    job = start("""
+        start_mesh()
+        model = sw.parallelize(torch.nn.Linear(4, 4), mesh, {"": {"column": "dp"}})
+        batch = torch.full((2, 4), float(rank), device=sw.device())
+        say(model(batch).sum().item())
+    """)
+    assert job.finish() == 1
+    last = job.errors.splitlines()[-1]
+    assert all(words in last for words in ("`batch`", "differs between ranks", "from_local", "shard_dataloader")), last
+    assert job.output == ""
 
 
 @pytest.mark.slow

@@ -39,6 +39,13 @@ def test_bad_options_are_refused(arguments, message, capsys):
     assert message in capsys.readouterr().err
 
 
+def test_a_bad_timeout_in_the_environment_is_refused(monkeypatch, capsys):
+    monkeypatch.setenv("SHARDWISE_TIMEOUT", "soon")
+    with pytest.raises(SystemExit):
+        main(["run", "-m", "job"])
+    assert "SHARDWISE_TIMEOUT is 'soon'" in capsys.readouterr().err
+
+
 def test_ranks_get_their_arguments_timeout_and_share_of_the_cores(start):
     arguments = ["--", "-n", "5", "two words", "${local_rank}", "$$", "", "--help"]
     body = 'say(rank, __name__, sys.argv[1:], os.environ["SHARDWISE_TIMEOUT"], os.environ["OMP_NUM_THREADS"])'
@@ -56,27 +63,41 @@ def test_a_module_runs_with_the_users_thread_count(start):
     assert job.lines == ["__main__ script 3"]
 
 
+def test_a_script_starts_workers_as_it_does_under_python(start):
+    body = """
+        import multiprocessing
+
+        def double(number):
+            return 2 * number
+
+        if __name__ == "__main__":
+            for method in ("fork", "spawn"):
+                with multiprocessing.get_context(method).Pool(1) as pool:
+                    say(method, pool.apply(double, [21]))
+    """
+    job = start(body, "-n 1")
+    assert job.finish() == 0, job.errors
+    assert job.lines == ["fork 42", "spawn 42"]
+
+
 def test_a_job_that_succeeds_leaves_no_child_behind(start):
     job = start("start_child(); start_child(start_new_session=True)", "-n 1")
     assert job.finish() == 0
     assert len(list(job.folder.glob("pid-*"))) == 3
 
 
-def test_two_jobs_run_at_once_listen_on_loopback_only_and_take_their_tools(start):
+def test_two_jobs_run_at_once_on_loopback_only_with_their_tools_and_a_log_on_rank_0(start):
     body = """
         start_mesh()
         loss = x.sum()
         if rank == 0:
-            say(f"loss {loss:.1f}")
+            say(f"loss {loss:.1f}", loss.item(), float(loss / 2), "28." in repr(loss), "4/dp" in repr(x))
         ready()
         wait_for("go")
         if sys.argv[1:]:
-            try:
-                x + torch.full((2,), rank)
-            finally:
-                say("checked")
+            sw.register_rule(lambda x: x / x.sum(0), "n d -> n d")(x)
     """
-    traced, verified = start(body, "-n 2 --trace"), start(body, "-n 2 --verify", ["differ"])
+    traced, verified = start(body, "-n 2 --trace"), start(body, "-n 2 --verify", ["wrong rule"])
     for job in (traced, verified):
         job.wait_until_ready()
     for job in (traced, verified):
@@ -86,7 +107,8 @@ def test_two_jobs_run_at_once_listen_on_loopback_only_and_take_their_tools(start
         assert len(listening) >= 3 and set(listening) == {"127.0.0.1"}
         (job.folder / "go").touch()
 
-    assert traced.finish() == 0
-    assert traced.output.startswith("loss 28.0\n") and traced.output.count("all_reduce") == 1
+    logged = "loss 28.0 28.0 14.0 True True\n"
+    assert traced.finish() == 0, traced.errors
+    assert traced.output.startswith(logged) and traced.output.count("all_reduce") == 1
     assert verified.finish() == 1
-    assert verified.output.startswith("loss 28.0\n") and "verify" in verified.errors
+    assert verified.output == logged and "differs from one device" in verified.errors.splitlines()[-1]

@@ -19,8 +19,12 @@ from torch.distributed.elastic.rendezvous import RendezvousError
 from shardwise._cli import rank
 from shardwise._cli.failure import Failure, Kind, Report, list_places, report_on
 from shardwise._cli.hosts import Hosts
-from shardwise._cli.processes import Processes, lifelines
+from shardwise._cli.processes import Processes, lifelines, wait_until
 from shardwise._cli.rendezvous import Rendezvous
+
+# A rank that lost a peer may have seen the effect of an error that is still on its way up through `finally` blocks.
+# And when one rank gives up waiting, the others are about to, and can then say more than their stacks would.
+_SECONDS_FOR_OTHERS: dict[int, float] = {Kind.LOST_PEER: 4, Kind.ABORT: 1, Kind.TIMEOUT: 1}
 
 
 class _Agent(LocalElasticAgent):
@@ -49,7 +53,12 @@ class _Agent(LocalElasticAgent):
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         codes = self.processes.exit_codes()
-        if any(codes.values()) or self.hosts.has_one_failed():
+        if (first := report_on(self.folder, codes).failure) or self.hosts.has_one_failed():
+            wait_until(self._knows_enough, _SECONDS_FOR_OTHERS.get(first.kind, 0) if first else 0)
+            # To let a new host in, the others stop their ranks, which looks like a failure from here.
+            if first and first.kind == Kind.LOST_PEER and self.hosts.newcomers:
+                self.rendezvous.newcomers = self.hosts.newcomers
+                return RunResult(WorkerState.HEALTHY)
             self.hosts.report(self._look(), closes=not self._remaining_restarts)
             self.processes.stop(signal.SIGTERM)
             self.failure = self.hosts.verdict()
@@ -82,6 +91,13 @@ class _Agent(LocalElasticAgent):
             self.hosts.leave()
         super()._shutdown(death_sig)
 
+    def _knows_enough(self) -> bool:
+        first = report_on(self.folder, self.processes.exit_codes()).failure
+        has_cause = first is not None and first.kind not in _SECONDS_FOR_OTHERS
+        # With several hosts, the cause may be on one that has not spoken yet.
+        is_complete = self.rendezvous.backend is None and not self.processes.in_script()
+        return has_cause or is_complete or self.hosts.has_one_failed() or self.hosts.newcomers > 0
+
     def _look(self) -> Report:
         self.processes.ask_for_stacks()
         return report_on(self.folder, self.processes.exit_codes())
@@ -95,6 +111,7 @@ def run_ranks(
         # The agent logs each signal that it sends and each heartbeat that it misses, which buries the cause.
         for part in ("multiprocessing", "agent.server.api", "rendezvous.dynamic_rendezvous"):
             logging.getLogger(f"torch.distributed.elastic.{part}").setLevel(logging.CRITICAL)
+    _handle_signals()
     with tempfile.TemporaryDirectory(prefix="shardwise-run-") as folder, lifelines(folder, local_ranks):
         arguments = ("-u", "-P", rank.__file__, folder, str(os.getpid()), ",".join(flags), *command)
         spec = WorkerSpec(
@@ -114,14 +131,26 @@ def run_ranks(
     return status
 
 
+def _handle_signals() -> None:
+    """The agent would begin to only when it starts the ranks, and would undo `nohup`."""
+
+    def interrupt(number: int, _frame: object) -> None:
+        raise SignalException(f"got signal {number}", sigval=signal.Signals(number))
+
+    handled = [signal.SIGTERM, signal.SIGINT, signal.SIGQUIT]
+    handled += [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
+    os.environ.setdefault("TORCHELASTIC_SIGNALS_TO_HANDLE", ",".join(known.name for known in handled))
+    for known in handled:
+        signal.signal(known, interrupt)
+
+
 def _run_to_the_end(agent: _Agent) -> tuple[int, str]:
     try:
         agent.run()
-    except (SignalException, KeyboardInterrupt) as interrupt:
-        received = interrupt.sigval if isinstance(interrupt, SignalException) else signal.SIGINT
+    except SignalException as interrupt:
         if agent.interrupted:
             _say(f"this is where the ranks were:\n{list_places([agent.interrupted])}")
-        return 128 + received, f"stopped all ranks on {received.name}"
+        return 128 + interrupt.sigval, f"stopped all ranks on {interrupt.sigval.name}"
     except (RendezvousError, DistError) as error:
         return 1, f"could not meet the other hosts; check --nnodes and the endpoint on each: {error!r}"
     return (agent.failure.exit_status, agent.failure.text) if agent.failure else (0, "")

@@ -7,9 +7,10 @@ import signal
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from shardwise._cli import whereabouts
+from shardwise._cli import stacks
 from shardwise._cli.rank import file_of
-from shardwise._cli.whereabouts import Frame
+from shardwise._cli.stacks import Frame
+from shardwise._tools.display import ranks_text
 
 _ADVICE = (
     "All ranks must run the same ops in the same order, and --verify finds the first that differs. "
@@ -59,10 +60,10 @@ def conclude(reports: Sequence[Report], hosts: int) -> Failure | None:
     first = min((report.failure for report in reports if report.failure), default=None)
     if first is None or not first.is_about_waiting:
         return first
-    lines = [first.text, "", "The ranks did not meet. This is where they were:", list_places(reports)]
-    if len(reports) < hosts:
-        lines.append(f"  no word from {hosts - len(reports)} of the {hosts} hosts: check them, and the network")
-    return first._replace(text="\n".join([*lines, _ADVICE]))
+    silent = hosts - len(reports)
+    advice = f"No word from {silent} of the {hosts} hosts: check their launchers' output, and the network."
+    lines = [first.text, "", "This is where the ranks were:", list_places(reports), advice if silent else _ADVICE]
+    return first._replace(text="\n".join(lines))
 
 
 def list_places(reports: Sequence[Report]) -> str:
@@ -71,27 +72,27 @@ def list_places(reports: Sequence[Report]) -> str:
         for place, ranks in report.places.items():
             merged.setdefault(place, []).extend(ranks)
     rows = sorted(merged.items(), key=lambda row: min(row[1]))
-    return "\n".join(f"  {whereabouts.name_ranks(ranks)}: {place}" for place, ranks in rows)
+    return "\n".join(f"  {ranks_text(ranks)}: {place}" for place, ranks in rows)
 
 
 def _read(folder: str, rank: int, code: int | None) -> tuple[Failure | None, str]:
     record, dump = file_of(folder, rank, "record"), file_of(folder, rank, "stack")
     if record.exists():
-        failure, place = _recorded(json.loads(record.read_text()), rank, code)
+        failure, place = _recorded(json.loads(record.read_text()), rank)
         if failure or not code:
             return failure, place
     if code == 0:
-        return None, "left, at the end of the script"
-    stack = whereabouts.parse_dump(dump.read_text(errors="replace")) if dump.exists() else []
+        return None, "left"
+    stack = stacks.parse_dump(dump.read_text(errors="replace")) if dump.exists() else []
     if code is None:
-        return None, whereabouts.describe(stack) if stack else "gave no answer: it is stopped, or stuck in the kernel"
-    return _death(rank, code, stack), whereabouts.describe(stack) if stack else "dead"
+        return None, stacks.describe(stack) if stack else "gave no answer: it is stopped, or stuck in the kernel"
+    return _death(rank, code, stack), stacks.describe(stack) if stack else "dead"
 
 
-def _recorded(record: dict[str, Any], rank: int, code: int | None) -> tuple[Failure | None, str]:
+def _recorded(record: dict[str, Any], rank: int) -> tuple[Failure | None, str]:
     errors = [{**error, "stack": [Frame(*frame) for frame in error["stack"]]} for error in record["errors"]]
     if record["text"] is None:
-        return None, f"left, {whereabouts.describe(errors[-1]['stack'])}"
+        return None, f"left, {stacks.describe(errors[-1]['stack']) if errors else 'at the end of the script'}"
     waits = [error for error in errors if _comes_from_waiting(error)]
     kind = Kind.ERROR
     if waits and waits[0] is errors[0]:
@@ -99,9 +100,8 @@ def _recorded(record: dict[str, Any], rank: int, code: int | None) -> tuple[Fail
             kind = Kind.TIMEOUT
         elif _comes_from_backend(waits[0]):
             kind = Kind.LOST_PEER
-    status = code if code and code > 0 else 1
-    failure = Failure(kind, record["time"], f"rank {rank} {record['text']}", status, rank, bool(waits))
-    return failure, whereabouts.describe((waits or errors[-1:])[0]["stack"])
+    failure = Failure(kind, record["time"], f"rank {rank} {record['text']}", record["status"], rank, bool(waits))
+    return failure, stacks.describe((waits or errors[-1:])[0]["stack"])
 
 
 def _comes_from_backend(error: Mapping[str, Any]) -> bool:
@@ -109,7 +109,7 @@ def _comes_from_backend(error: Mapping[str, Any]) -> bool:
 
 
 def _comes_from_waiting(error: Mapping[str, Any]) -> bool:
-    is_ours = "RuntimeError" in error["kinds"] and whereabouts.communicates(error["stack"])
+    is_ours = "RuntimeError" in error["kinds"] and stacks.communicates(error["stack"])
     return is_ours or _comes_from_backend(error)
 
 
@@ -120,7 +120,7 @@ def _death(rank: int, code: int, stack: Sequence[Frame]) -> Failure:
     text = f"rank {rank} was killed by {name}"
     if code == -signal.SIGKILL:
         text += "; if nobody sent it, the machine probably ran out of memory"
-    elif line := whereabouts.user_line(stack):
+    elif line := stacks.user_line(stack):
         text += f" at {line}"
     if code != -signal.SIGABRT:
         return Failure(Kind.DEATH, 0, text, 128 - code, rank)

@@ -13,11 +13,12 @@ from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousHand
 
 from shardwise._cli.failure import Failure, Kind, Report, conclude
 from shardwise._cli.processes import wait_until
+from shardwise._comm import world
 
 _SECONDS_BETWEEN_LOOKS = 0.2
-_SECONDS_OF_SILENCE = 60
+_MOST_SECONDS_OF_SILENCE = 60
 _SECONDS_TO_REPORT = 4
-_LOST = Failure(Kind.LOST_HOST, 0, "lost contact with another host; check its launcher's output, and the network", 1)
+_LOST = Failure(Kind.LOST_HOST, 0, "lost contact with another host", 1, is_about_waiting=True)
 
 
 class Hosts:
@@ -28,7 +29,9 @@ class Hosts:
         self._handler = handler
         self._is_done = self._are_all_done = self._is_alarmed = self._is_cut_off = self._closes = False
         self.newcomers = 0
-        self._last_heard = time.monotonic()
+        self._last_heard = self._last_answer = time.monotonic()
+        # A rank that is cut off in a call to the store never times out. One in a collective does, and should be first.
+        self._patience = min(_MOST_SECONDS_OF_SILENCE, world.timeout().total_seconds() + _SECONDS_TO_REPORT)
         self._report: Report | None = None
         self._verdict: Failure | None = None
         self._deadline = 0.0
@@ -52,7 +55,7 @@ class Hosts:
         if self._has_lost_contact():
             report = report._replace(failure=min(report.failure or _LOST, _LOST))
         self._report, self._closes = report, closes
-        self._deadline = time.monotonic() + 2 * _SECONDS_TO_REPORT
+        self._deadline = self._last_answer + 2 * _SECONDS_TO_REPORT
         self._has_ended.set()
 
     def verdict(self) -> Failure:
@@ -67,7 +70,7 @@ class Hosts:
             self._thread.join((self._deadline - time.monotonic()) if self._report else _SECONDS_TO_REPORT + 1)
 
     def _has_lost_contact(self) -> bool:
-        is_silent = time.monotonic() - self._last_heard > _SECONDS_OF_SILENCE
+        is_silent = time.monotonic() - self._last_heard > self._patience
         return self._count > 1 and not self._are_all_done and (self._is_cut_off or is_silent)
 
     # ---- on the thread
@@ -87,8 +90,9 @@ class Hosts:
         store, last_beat, has_told = self._store, 0, False
         while not self._are_all_done and not self._has_ended.wait(_SECONDS_BETWEEN_LOOKS):
             store.add(f"beat/{self._number}", 1)
+            self._last_answer = time.monotonic()
             if (beat := store.add(f"beat/{(self._number + 1) % self._count}", 0)) != last_beat:
-                last_beat, self._last_heard = beat, time.monotonic()
+                last_beat, self._last_heard = beat, self._last_answer
             # A host that failed also waits to join again, and must not pass for a new one.
             waiting = self._handler.num_nodes_waiting()
             self._is_alarmed = store.add("reporters", 0) > 0

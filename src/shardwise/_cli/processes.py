@@ -8,11 +8,13 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from shardwise._cli import rank
 
 _PR_SET_CHILD_SUBREAPER = 36
+# For a rank that must stop to run its `finally` blocks and signal handlers.
+_SECONDS_OF_GRACE = 5
 _SECONDS_TO_ANSWER = 2
 _SECONDS_TO_END_UNASKED = 1
 
@@ -51,8 +53,13 @@ class Processes:
             self._bury_orphans()
         return codes
 
+    def in_script(self) -> list[int]:
+        """The ranks that run and have not recorded their script's end. The others are exiting of their own accord."""
+        running = (number for number, code in self.exit_codes().items() if code is None)
+        return [number for number in running if not rank.file_of(self.folder, number, "record").exists()]
+
     def ask_for_stacks(self) -> None:
-        running = [number for number, code in self.exit_codes().items() if code is None]
+        running = self.in_script()
         for number in running:
             self.ranks[number].send_signal(rank.WHERE_ARE_YOU)
         # A rank that has not opened its file yet is still starting, and will not answer.
@@ -65,25 +72,25 @@ class Processes:
 
     def stop(self, sent: signal.Signals) -> None:
         """Ask, wait, and kill. Another signal to the launcher skips the wait."""
-        deadline = time.monotonic() + rank.GRACE_SECONDS
+        deadline = time.monotonic() + _SECONDS_OF_GRACE
         try:
-            self._signal_ranks(sent)
-            wait_until(lambda: None not in self.exit_codes().values(), rank.GRACE_SECONDS)
+            self._signal_ranks(self.in_script(), sent)
+            wait_until(lambda: None not in self.exit_codes().values(), _SECONDS_OF_GRACE)
             # Some helpers end when their parent has, after they flush a log or free shared memory.
             if not wait_until(lambda: not self._orphans(), min(_SECONDS_TO_END_UNASKED, deadline - time.monotonic())):
                 self._signal_orphans(signal.SIGTERM)
                 wait_until(lambda: not self._orphans(), deadline - time.monotonic())
         finally:
-            wait_until(self._kill, rank.GRACE_SECONDS)
+            wait_until(self._kill, _SECONDS_OF_GRACE)
             self.ranks = {}
 
     def _kill(self) -> bool:
-        self._signal_ranks(signal.SIGKILL)
+        self._signal_ranks(self.ranks, signal.SIGKILL)
         self._signal_orphans(signal.SIGKILL)
         return None not in self.exit_codes().values() and not self._orphans()
 
-    def _signal_ranks(self, sent: signal.Signals) -> None:
-        for process in self.ranks.values():
+    def _signal_ranks(self, numbers: Iterable[int], sent: signal.Signals) -> None:
+        for process in (self.ranks[number] for number in numbers):
             # Each rank leads a process group. A dead rank's id may be in new use, so only as a last resort.
             if process.poll() is None or sys.platform != "linux":
                 with contextlib.suppress(ProcessLookupError, PermissionError):

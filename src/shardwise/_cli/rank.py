@@ -19,8 +19,6 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-# Time for a rank that must stop to run its `finally` blocks and signal handlers.
-GRACE_SECONDS = 5
 # Asks a rank for its stack. Its default is to be ignored, and job schedulers leave it alone.
 WHERE_ARE_YOU = signal.SIGURG
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -41,17 +39,22 @@ def _write(folder: str, kind: str, value: object) -> None:
 # ---- how the script ended
 
 
-def record(folder: str, error: BaseException) -> bool:
-    """Returns whether it is a failure, which `sys.exit(0)` is not."""
-    text = _describe(error)
-    _write(folder, "record", {"time": time.time(), "text": text, "errors": _chain(error)})
-    return text is not None
+def _record(folder: str, error: BaseException | None) -> int:
+    """Returns the exit status. The launcher acts at once, as a stuck thread can keep the interpreter from exiting."""
+    now, status = time.time(), _exit_status(error)
+    text = _describe(error) if error is not None and status else None
+    _write(folder, "record", {"time": now, "status": status, "text": text, "errors": _chain(error)})
+    return status
 
 
-def _describe(error: BaseException) -> str | None:
+def _exit_status(error: BaseException | None) -> int:
+    if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+        return (error.code or 0) % 256
+    return int(error is not None)
+
+
+def _describe(error: BaseException) -> str:
     if isinstance(error, SystemExit):
-        if error.code in (None, 0):
-            return None
         return f"exited with status {error.code}" if isinstance(error.code, int) else f"exited: {error.code}"
     frames = error.__traceback__
     while frames and frames.tb_frame.f_code.co_filename in (__file__, runpy.run_path.__code__.co_filename):
@@ -59,10 +62,10 @@ def _describe(error: BaseException) -> str | None:
     return "raised:\n" + "".join(traceback.format_exception(type(error), error, frames)).rstrip()
 
 
-def _chain(last: BaseException) -> list[dict[str, Any]]:
+def _chain(last: BaseException | None) -> list[dict[str, Any]]:
     """The errors that led to `last`, earliest first, each with its whole stack."""
     found: dict[int, dict[str, Any]] = {}
-    error: BaseException | None = last
+    error = last
     stack: list[tuple[FrameType, int]] = []
     while error is not None and id(error) not in found:
         # A traceback begins where the error was caught. The frames above that are in the next error's.
@@ -79,6 +82,8 @@ def _chain(last: BaseException) -> list[dict[str, Any]]:
 
 def _telling_locals(frame: FrameType) -> dict[str, Any]:
     """What shardwise was doing is read from its frames afterwards, so that a healthy job pays nothing."""
+    if frame.f_code.co_name == "_call_impl":  # a module's call, with its hooks
+        return {"module": type(frame.f_locals.get("self")).__name__}
     if not frame.f_code.co_filename.startswith(PACKAGE):
         return {}
     held = frame.f_locals
@@ -162,13 +167,9 @@ def main() -> None:
     except BaseException as error:
         if os.getpid() != pid:  # a child that the script forked
             raise
-        if record(folder, error):
-            # A stuck thread or process group can keep the interpreter from exiting, and the job from ending.
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(GRACE_SECONDS)
-        if isinstance(error, SystemExit) and isinstance(error.code, int | None):
-            raise
-        sys.exit(1)
+        sys.exit(_record(folder, error))
+    if os.getpid() == pid:
+        _record(folder, None)
 
 
 if __name__ == "__main__":

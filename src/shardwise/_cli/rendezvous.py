@@ -1,11 +1,14 @@
 """How the ranks of a job find each other: over loopback on one host, by PyTorch's rendezvous on several."""
 
 import argparse
+import concurrent.futures
 import os
 import re
 import socket
+import threading
 import uuid
-from typing import cast
+from collections.abc import Callable
+from typing import TypeVar, cast
 
 from torch.distributed import TCPStore
 from torch.distributed.elastic.rendezvous import (
@@ -21,6 +24,23 @@ from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 from shardwise._cli.addresses import route_if_name_is_useless
 
 LOOPBACK = "127.0.0.1"
+_T = TypeVar("_T")
+
+
+def _interruptibly(call: Callable[[], _T]) -> _T:
+    """The store waits in C++, where Python's signal handlers do not run. So another thread does the waiting."""
+    outcome: concurrent.futures.Future[_T] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    while not concurrent.futures.wait([outcome], timeout=0.1).done:
+        pass
+    return outcome.result()
 
 
 class Rendezvous(RendezvousHandler):
@@ -42,7 +62,7 @@ class Rendezvous(RendezvousHandler):
             port = listener.getsockname()[1]
             store = TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
             return RendezvousInfo(store, 0, 1, RendezvousStoreInfo(LOOPBACK, port))
-        met = self.backend.next_rendezvous()
+        met = _interruptibly(self.backend.next_rendezvous)
         if met.rank == 0 and not self.backend.use_agent_store:
             place = cast(RendezvousStoreInfo, met.bootstrap_store_info)
             self._store = TCPStore(place.master_addr, place.master_port, is_master=True, wait_for_workers=False)
@@ -115,7 +135,7 @@ def from_options(options: argparse.Namespace) -> Rendezvous:
     parameters = RendezvousParameters(backend, endpoint, options.rdzv_id, fewest, most, address)
     parameters.config.update(settings)
     try:
-        return Rendezvous(get_rendezvous_handler(parameters))
+        return Rendezvous(_interruptibly(lambda: get_rendezvous_handler(parameters)))
     except RendezvousError as error:
         raise ValueError(f"cannot reach {endpoint} ({error.__cause__ or error}); check the endpoint") from error
 

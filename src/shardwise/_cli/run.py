@@ -5,12 +5,14 @@ from __future__ import annotations
 import argparse
 import math
 import os
+import signal
 import sys
 
 import torch
 
 from shardwise._cli import rendezvous
 from shardwise._cli.agent import run_ranks
+from shardwise._comm import world
 
 
 def add_parser(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> argparse.ArgumentParser:
@@ -41,13 +43,15 @@ def execute(options: argparse.Namespace) -> int:
     local_ranks = max(1, torch.cuda.device_count()) if options.nproc_per_node is None else options.nproc_per_node
     try:
         _check(options, command, local_ranks)
+        if options.timeout is not None:
+            os.environ["SHARDWISE_TIMEOUT"] = str(options.timeout)
         meeting = rendezvous.from_options(options)
     except ValueError as error:
         options.parser.error(str(error))
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
 
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, _usable_cores() // local_ranks)))
-    if options.timeout is not None:
-        os.environ["SHARDWISE_TIMEOUT"] = str(options.timeout)
     if meeting.backend is None:
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
@@ -66,6 +70,8 @@ def _check(options: argparse.Namespace, command: list[str], local_ranks: int) ->
         raise ValueError(f"--max-restarts is {options.max_restarts}; give 0 or more")
     if options.timeout is not None and not 0 < options.timeout < math.inf:
         raise ValueError(f"--timeout is {options.timeout}; give a positive number of seconds")
+    if options.timeout is None:
+        world.timeout()  # refuses a bad SHARDWISE_TIMEOUT once, not on every rank
 
 
 def _usable_cores() -> int:

@@ -1,4 +1,7 @@
-"""From a rank's stack to words: the user's line, and the op and the collective in which the rank waits."""
+"""From a rank's stack to words: the user's line, and the op and the collective in which the rank waits.
+
+The launcher has only what a rank recorded or dumped, where `_comm/callers.py` walks its own process's live frames.
+"""
 
 import itertools
 import linecache
@@ -6,17 +9,18 @@ import os
 import re
 import site
 import sysconfig
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from shardwise._cli.rank import PACKAGE
+from shardwise._comm.callers import LIBRARIES
+from shardwise._tools.display import ranks_text
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OUR_COMM, _TORCH_COMM = f"{PACKAGE}_comm{os.sep}", f"{_TORCH}distributed{os.sep}"
-_FRAMEWORK = (PACKAGE, _TORCH, "<frozen ")
-_INSTALLED = (*_FRAMEWORK, sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+_INSTALLED = (*LIBRARIES, sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 # For the functions of `_comm` whose names would tell a user little.
 _WAITS = {
     "barrier": "a barrier",
@@ -24,6 +28,7 @@ _WAITS = {
     "send_and_receive": "a send or receive",
     "receive": "a receive",
     "close": "the end of a pipeline's step",
+    "first_posted": "a call to the job's store",
     "meet": "a meeting in the job's store",
     "read": "a read from the job's store",
     "wait_unless": "a read from the job's store",
@@ -60,7 +65,7 @@ def communicates(stack: Sequence[Frame]) -> bool:
 
 def user_line(stack: Sequence[Frame]) -> str | None:
     """The innermost line outside installed packages, or else outside torch and shardwise."""
-    for skipped in (_INSTALLED, _FRAMEWORK):
+    for skipped in (_INSTALLED, LIBRARIES):
         for frame in reversed(stack):
             if not frame.file.startswith(skipped):
                 return f"{frame.file}:{frame.line}: {linecache.getline(frame.file, frame.line).strip()}".rstrip(": ")
@@ -81,29 +86,24 @@ def _collective(stack: Sequence[Frame]) -> str:
         return f"torch.distributed.{next(theirs, stack[-1]).function}"
     values = {name: value for frame in ours for name, value in frame.values.items()}
     known = (_WAITS[frame.function] for frame in ours if frame.function in _WAITS)
-    name = next(known, values.get("kind", ours[0].function.lstrip("_")))
+    # A dumped stack has no values, and the functions that wait in the background do not say for what.
+    unnamed = "a collective" if ours[0].file.endswith("background.py") else ours[0].function.lstrip("_")
+    name = next(known, values.get("kind", unnamed))
     if any(frame.function == "group" for frame in ours):
         name = "the creation of a group" + ("" if name == "group" else f" for {name}")
     if "ranks" in values:
-        return f"{name} among {name_ranks(values['ranks'])}"
+        return f"{name} among {ranks_text(values['ranks'])}"
     return f"{name} with rank {values['peer']}" if "peer" in values else str(name)
 
 
 def _purpose(stack: Sequence[Frame]) -> str:
     if any(frame.function == "backward" and frame.file.startswith((PACKAGE, _TORCH)) for frame in stack):
         return ", in the backward pass"
-    calls = list(itertools.takewhile(lambda frame: frame.file.startswith(_FRAMEWORK), reversed(stack)))[::-1]
+    calls = list(itertools.takewhile(lambda frame: frame.file.startswith(LIBRARIES), reversed(stack)))[::-1]
     ours = [frame for frame in calls if frame.file.startswith(PACKAGE)]
     name = next((frame.values["op"] for frame in ours[:2] if "op" in frame.values), None)
     if name is None and ours and ours[0] is calls[0] and not ours[0].file.startswith(_OUR_COMM):
         name = ours[0].function
-    return "" if name is None or name.startswith(("_", "<")) else f", for {name}"
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """`rank 3`, or `ranks 0, 1, 4-7`."""
-    ordered, words = sorted(ranks), []
-    for _, pairs in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
-        run = [str(rank) for _, rank in pairs]
-        words += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else run
-    return f"rank{'s' * (len(ordered) > 1)} {', '.join(words)}"
+    if name is None or name.startswith(("_", "<")):
+        name = next((frame.values["module"] for frame in reversed(stack) if "module" in frame.values), None)
+    return f", for {name}" if name else ""
