@@ -255,3 +255,25 @@ def test_local_map_with_its_own_collectives(mesh):
 
     data = torch.randn(7)
     assert_same(sw.local_map(centred, [["x"]], ["x"], mesh=mesh)(data), data - data.mean())
+
+
+def test_functions_on_plain_tensors_still_compile_and_map():
+    class Triple(torch.autograd.Function):
+        generate_vmap_rule = True
+
+        @staticmethod
+        def forward(x):
+            return 3 * x
+
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            pass
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return 5 * gradient
+
+    x, alias = torch.ones(2, requires_grad=True), Triple.apply
+    torch.compile(lambda x: (Triple.apply(x) + alias(x)).sum(), backend="eager", fullgraph=True)(x).backward()
+    assert x.grad.tolist() == [10, 10]
+    assert torch.func.vmap(torch.func.grad(Triple.apply))(x).tolist() == [5, 5]

@@ -213,10 +213,23 @@ def native_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return bound
 
 
-def intercept_functions(apply: Callable[..., Any]) -> None:
-    """Send every `Function.apply` to `apply(cls, ...)`. It calls up to this base, even if it was bound earlier."""
+def intercept_functions(intercept: Callable[..., Any]) -> bool:
+    """Send every `Function.apply` to `intercept(cls, ...)`. Returns whether that includes those bound earlier."""
+    run_eagerly(intercept)
+    _autograd.function._SingleLevelFunction.apply = classmethod(intercept)
+    if isinstance(vars(_autograd.Function)["apply"], classmethod):  # written in Python, it calls up to that base
+        return True
+
+    def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if transforms_are_active():
+            return native_apply(function)(*args, **kwargs)
+        if has_setup_context(function):
+            args, kwargs = _autograd.function._bind_default_args(function.forward, args, kwargs)
+        return intercept(function, *args, **kwargs)
+
     run_eagerly(apply)
-    _autograd.function._SingleLevelFunction.apply = classmethod(apply)
+    _autograd.Function.apply = classmethod(apply)
+    return False
 
 
 def intercept_scripts(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:

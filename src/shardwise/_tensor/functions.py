@@ -13,7 +13,7 @@ from torch import Tensor
 from shardwise import _internals
 from shardwise._comm import observer
 from shardwise._rules import table
-from shardwise._tensor import convert, dispatch, staging
+from shardwise._tensor import convert, dispatch, early_aliases, staging
 from shardwise._tensor.dist_tensor import DistTensor, block_of, wrap
 from shardwise._tensor.gradients import gradient_block, wrap_gradient
 from shardwise._tensor.links import Mirror, settle
@@ -52,7 +52,8 @@ def _apply(function: Function, *args: Any, **kwargs: Any) -> Any:
     return _join_late((result,))[0] if type(result) is DistTensor else result
 
 
-_internals.intercept_functions(_apply)
+if not _internals.intercept_functions(_apply):
+    early_aliases.take_over()
 
 
 def _specs(values: Sequence[Any]) -> list[Spec | None]:

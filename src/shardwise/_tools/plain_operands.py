@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -70,8 +71,12 @@ class Sources:
 
     def note(self, plain: Tensor, result: DistTensor) -> None:
         if is_readable(plain) and collectives.has_values(result._local):
-            label = f"the plain tensor that was cut to {result._spec.layout} at {callers.user_line()}"
-            operand = Operand(label + _known_as(plain), fingerprint(plain, self._most))
+            # The line's text stands in for a name: reading a frame's variables would keep their values alive.
+            line = callers.user_line()
+            file, _, number = line.rpartition(":")
+            text = linecache.getline(file, int(number)).strip()
+            label = f"the plain tensor that was cut to {result._spec.layout} at {line}{text and f' (`{text}`)'}"
+            operand = Operand(label, fingerprint(plain, self._most))
             self._sources[result._local.untyped_storage()] = _Source(stamp_of(result._local), operand)
 
     def plain_among(self, call: Call) -> list[int]:
@@ -94,13 +99,9 @@ class Sources:
         return source if source is not None and source.stamp == stamp_of(tensor._local) else None
 
 
-def _known_as(tensor: Tensor) -> str:
-    name = whereabouts.described(lambda other: other is tensor)
-    return name and f" ({name})"
-
-
 def label_of(call: Call, position: int) -> str:
-    return f"tensor argument {position}{_known_as(call.tensors[position])}"
+    name = whereabouts.described(lambda other: other is call.tensors[position])
+    return f"tensor argument {position}{name and f' ({name})'}"
 
 
 def complaint(call: Call, position: int, held: dict[int, Operand]) -> str:
