@@ -48,9 +48,10 @@ read_scalar: Any = torch.ops.aten._local_scalar_dense.default
 fused_attention: Any = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 fused_attention_backward: Any = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 grouped_product: Any = torch.ops.aten._grouped_mm.default
-# How to recognise the frames of a module's call and of the entry to the autograd engine.
+# How to recognise frames: a module's call, the entry to the autograd engine, checkpointing's look at a saved tensor.
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 ENGINE_ENTRY = "_engine_run_backward"
+CHECKPOINT_COMPARISON = "torch.utils.checkpoint._default_meta_extractor"
 
 
 # ---- tensors

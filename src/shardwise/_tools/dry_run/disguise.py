@@ -25,8 +25,9 @@ from shardwise._tools.dry_run.step import Step
 
 _QUESTIONS = {"device", "is_cpu", "is_cuda", "is_meta"}
 _READS = {"tolist", "numpy", "__array__"}
-# These make tensors that must lie where another truly does.
+# These compare devices, or make tensors that must lie where another truly does.
 _TOLD_THE_TRUTH = (
+    _internals.CHECKPOINT_COMPARISON,
     "torch._subclasses",
     "torch._tensor_str",
     "shardwise._internals",
@@ -66,7 +67,8 @@ class Disguise(TorchFunctionMode):
             return NotImplemented if subclasses_are_asked() else func(*args, **kwargs)
         op = op_of(func)
         if op.title in _QUESTIONS:
-            return self._answer(op.title, func(*args), args[0], callers.module_of(sys._getframe(1)))
+            asker = sys._getframe(1)
+            return self._answer(op.title, func(*args), args[0], f"{callers.module_of(asker)}.{asker.f_code.co_name}")
         if func == _internals.TensorBase.data.__set__ and has_memory(args[0]) and has_memory(args[1]):
             return func(args[0], self._kernels.beside(args[0], args[1]))
         if getattr(func, "__name__", "") in ("__get__", "__set__", "__repr__"):

@@ -166,9 +166,8 @@ def _flops(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> float:
     packet = func.overloadpacket
     if func is _internals.grouped_product:
         first, second = args[:2]
-        return float(
-            2 * (first.numel() * second.shape[-1] if first.ndim <= second.ndim else second.numel() * first.shape[-2])
-        )
+        is_second_ragged = first.ndim > second.ndim
+        return float(2 * (second.numel() * first.shape[-2] if is_second_ragged else first.numel() * second.shape[-1]))
     if packet is _internals.fused_attention:
         products, (query, key), flags = 2, args[:2], args[4:5]
     elif packet is _internals.fused_attention_backward:
