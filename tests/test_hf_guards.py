@@ -57,11 +57,12 @@ def test_a_callback_follows_the_import_and_leaves_no_trace_on_the_module(tmp_pat
     monkeypatch.syspath_prepend(tmp_path)
     seen = []
     after_import("imported_later", lambda module: seen.append(module.VALUE))
+    after_import("imported_later", lambda module: seen.append(-module.VALUE))
     assert not seen
     module = __import__("imported_later")
     after_import("imported_later", lambda module: seen.append(module.VALUE + 1))
     del sys.modules["imported_later"]
-    assert seen == [1, 2]
+    assert seen == [1, -1, 2]
     assert type(module.__loader__) is type(module.__spec__.loader) is type(sw.__loader__)
 
 

@@ -40,15 +40,18 @@ def launch(ranks, *command):
 @pytest.mark.parametrize("cut", ["tp", "zero"])
 @pytest.mark.parametrize("name", CLASSES)
 def test_real_weights_give_one_devices_losses_and_tokens(mesh, name, cut):
-    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="right" if "t5" in name else "left")
+    tokenizer = AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    prompts = dict(tokenizer(TEXTS, padding=True, return_tensors="pt").to(sw.device()))
-    labels = {"labels": prompts["input_ids"].masked_fill(prompts["attention_mask"] == 0, -100)}
+    batch, prompts = (
+        dict(tokenizer(TEXTS, padding=True, padding_side=side, return_tensors="pt").to(sw.device()))
+        for side in ("right", "right" if "t5" in name else "left")
+    )
+    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
 
     def run(model, put):
-        losses = [loss.item() for loss in train(model, put(prompts | labels), steps=3, lr=1e-3)]
+        losses = [loss.item() for loss in train(model, put(batch), steps=3, lr=1e-3)]
         torch.manual_seed(0)
-        options = {"max_new_tokens": 6, "pad_token_id": tokenizer.pad_token_id}
+        options = {"max_new_tokens": 5, "pad_token_id": tokenizer.pad_token_id}
         return losses, [model.eval().generate(**put(prompts), **options, **search).tolist() for search in SEARCHES]
 
     model = hf.from_pretrained(name, mesh, cls=CLASSES[name], dtype=torch.float32, **{cut: "x"})

@@ -83,8 +83,8 @@ def test_fp32_adapters_on_a_frozen_bf16_base(mesh, folder):
 
 
 @on_mesh((2, 2))
-@pytest.mark.parametrize("dropout", [0.0, 0.1])
-def test_adapters_add_only_narrow_sums_and_a_bucket(mesh, folder, dropout):
+@pytest.mark.parametrize(("dropout", "zero"), [(0.0, None), (0.1, "x")])
+def test_adapters_add_only_narrow_sums_and_a_bucket(mesh, folder, dropout, zero):
     _, batch = publish(folder, "llama")
     rows = cut_rows({key: torch.cat([value, value[:1]]) for key, value in batch.items()}, mesh)
 
@@ -93,7 +93,7 @@ def test_adapters_add_only_narrow_sums_and_a_bucket(mesh, folder, dropout):
             model.train()(**rows).loss.backward()
         return traffic.seen
 
-    model = hf.from_pretrained(folder, mesh, tp="y").requires_grad_(False)
+    model = hf.from_pretrained(folder, mesh, tp="y", zero=zero).requires_grad_(False)
     model.enable_input_require_grads()
     without = collectives(model)
     added = collectives(adapted(model, lora_dropout=dropout)) - without
@@ -137,6 +137,21 @@ def test_a_published_adapter_loads_onto_a_cut_model(mesh, folder):
     hf.save_pretrained(direct, folder / "again")
     again, first = (load_file(folder / name / "adapter_model.safetensors") for name in ("again", "adapter"))
     torch.testing.assert_close(again, first)
+
+
+@on_mesh((2,))
+@pytest.mark.parametrize("kind", ["lora", "prompt"])
+def test_ranks_with_different_seeds_get_the_first_ones_adapters(mesh, folder, kind):
+    cls, _ = publish(folder, "llama")
+
+    def state(base, seed):
+        torch.manual_seed(seed)
+        prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+        config = prompt if kind == "prompt" else peft.LoraConfig(target_modules="all-linear")
+        return sw.full_state_dict(peft.get_peft_model(base, config), trainable_only=True)
+
+    ours = state(hf.from_pretrained(folder, mesh, tp="x"), sw.rank())
+    assert_same(ours, state(cls.from_pretrained(folder).to(sw.device()), 0), rtol=0, atol=0)
 
 
 @on_mesh((2,))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -17,10 +17,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from shardwise import _internals
+from shardwise._comm import collectives, world
 from shardwise._layout.cut import WHOLE
 from shardwise._layout.layout import Layout
 from shardwise._parallel.foreign.imports import after_import
-from shardwise._parallel.foreign.models import grids_of
+from shardwise._parallel.foreign.models import grids_of, ranks_of
 from shardwise._parallel.zero import layouts
 from shardwise._tensor import convert, memory
 from shardwise._tensor.dist_tensor import DistTensor
@@ -28,8 +29,10 @@ from shardwise._tensor.dist_tensor import DistTensor
 
 @functools.cache
 def watch_peft() -> None:
-    """From now on, adapters that are added to a cut model are cut."""
-    after_import("peft.tuners.tuners_utils", _adapt_tuner)
+    """From now on, adapters that are added to a cut model get the first rank's values, and are cut."""
+    tuning = ("inject_adapter", "_unload_and_optionally_merge")
+    after_import("peft.tuners.tuners_utils", functools.partial(_adapt_methods, "BaseTuner", tuning))
+    after_import("peft.peft_model", functools.partial(_adapt_methods, "PeftModel", ["_setup_prompt_encoder"]))
     after_import("peft.tuners.lora.layer", _adapt_bare_weights)
 
 
@@ -69,19 +72,25 @@ def _factors(layer: Any, ndim: int) -> Iterator[tuple[Tensor, int, int]]:
     yield from ((factor, 0, outputs) for factor in (*layer.lora_B.parameters(), *layer.lora_embedding_B.values()))
 
 
-def _adapt_tuner(module: ModuleType) -> None:
-    for name in ("inject_adapter", "_unload_and_optionally_merge"):
-        if method := getattr(module.BaseTuner, name, None):
-            setattr(module.BaseTuner, name, _for_cut_models(method))
+def _adapt_methods(class_name: str, names: Sequence[str], module: ModuleType) -> None:
+    owner = getattr(module, class_name)
+    for name in names:
+        if method := getattr(owner, name, None):
+            setattr(owner, name, _for_cut_models(method))
 
 
 def _for_cut_models(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def run(tuner: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not grids_of(tuner):
+        if not (ranks := ranks_of(grids_of(tuner))):
             return method(tuner, *args, **kwargs)
+        before = {id(parameter): parameter for parameter in tuner.parameters()}
         with _ComparableAddresses():
             result = method(tuner, *args, **kwargs)
+        # Ranks that were not seeded alike have drawn different adapters.
+        for new in tuner.parameters():
+            if id(new) not in before and type(new) is nn.Parameter and not new.is_meta and world.rank() in ranks:
+                collectives.broadcast(new, ranks)
         follow_base_layers(tuner)
         return result
 

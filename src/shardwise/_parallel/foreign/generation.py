@@ -20,7 +20,7 @@ from shardwise._layout.grid import Grid
 from shardwise._layout.layout import Layout
 from shardwise._parallel import batches
 from shardwise._parallel.foreign import caches
-from shardwise._parallel.foreign.models import grids_of
+from shardwise._parallel.foreign.models import grids_of, ranks_of
 from shardwise._tensor import convert
 from shardwise._tensor.dist_tensor import DistTensor
 
@@ -43,7 +43,7 @@ class _Search:
     """The changes to one model for one call of `generate`. `stack` undoes them."""
 
     def __init__(self, grids: Sequence[Grid], given: Sequence[DistTensor]) -> None:
-        ranks = tuple(sorted({rank for grid in grids for rank in grid.ranks}))
+        ranks = ranks_of(grids)
         if world.rank() not in ranks:
             raise ValueError(
                 f"rank {world.rank()} holds no part of this model; call generate on ranks {list(ranks)} only"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable
 
 from torch import nn
 
@@ -22,3 +23,7 @@ def grids_of(model: object) -> list[Grid]:
     hooks = (hook for module in model.modules() for hook in _internals.forward_hooks_of(module))
     grids += [grid_of(hook.mesh) for hook in hooks if isinstance(hook, ReshardInputs | ReshardOutputs)]
     return list(dict.fromkeys(grids))
+
+
+def ranks_of(grids: Iterable[Grid]) -> tuple[int, ...]:
+    return tuple(sorted({rank for grid in grids for rank in grid.ranks}))
