@@ -14,7 +14,7 @@ from shardwise._tensor.dist_tensor import DistTensor
 from shardwise._tools import display
 from shardwise._tools.display import dtype_text, ranks_text, size_text, text
 
-_MOST_ROWS, _MOST_COLUMNS = 8, 8
+_MOST_STRIPES = 8
 _COLOURS = ("#a6cee3", "#b2df8a", "#fdbf6f", "#cab2d6", "#fb9a99", "#ffff99", "#8dd3c7", "#d9d9d9", "#fccde5")
 
 
@@ -42,7 +42,7 @@ def _grid(layout: Layout) -> display.Parts:
     dims = [dim for dim, cut in enumerate(layout.cuts) if cut]
     dims = sorted([*dims, *(dim for dim in range(ndim) if dim not in dims)][: max(2, len(dims))])
     down, across = dims[:-1], dims[-1:]
-    rows, columns = _stripes(layout, down, _MOST_ROWS), _stripes(layout, across, _MOST_COLUMNS)
+    rows, columns = _stripes(layout, down), _stripes(layout, across)
     corner = [f"{_dims_text(down)} \\ {_dims_text(across)}"] if down else []
     table = display.cells(*corner, *(column.label if column else "..." for column in columns))
     colours: dict[str, str] = {}
@@ -68,7 +68,7 @@ def _holders(layout: Layout, owner: dict[int, int]) -> tuple[int, ...]:
     return layout.grid.peer_ranks(tuple(owner.get(axis, 0) for axis in axes), [a for a in axes if a not in owner])
 
 
-def _stripes(layout: Layout, dims: Sequence[int], most: int) -> list[_Stripe | None]:
+def _stripes(layout: Layout, dims: Sequence[int]) -> list[_Stripe | None]:
     """None stands for those that are left out. A flattened dim may have millions, so each is found by its number."""
     cuts = [layout.cuts[dim] or (Factor(layout.shape[dim]),) for dim in dims]
     counts = [math.prod(factor.size for factor in cut[:-1]) * len(_starts(cut[-1])) for cut in cuts]
@@ -79,9 +79,9 @@ def _stripes(layout: Layout, dims: Sequence[int], most: int) -> list[_Stripe | N
         return _Stripe(", ".join(each.label for each in found), owner)
 
     total = math.prod(counts)
-    if total <= most:
+    if total <= _MOST_STRIPES:
         return [stripe(number) for number in range(total)]
-    return [*map(stripe, range(most // 2)), None, stripe(total - 1)]
+    return [*map(stripe, range(3)), None, stripe(total - 1)]
 
 
 def _stripe_of(cut: Cut, number: int) -> _Stripe:
