@@ -32,6 +32,16 @@ def test_the_first_error_is_printed_last_and_once_and_after_the_trace(start):
     assert job.output.count("all_reduce") == 1
 
 
+@pytest.mark.slow
+def test_an_error_comes_before_those_that_verify_raises_because_of_it(start):
+    job = start("start_mesh(); x.full()\nif rank: raise KeyError('cause')\nx.full()", "-n 2 --trace --verify")
+    assert job.finish() == 1
+    assert job.errors.startswith(
+        f'shardwise: rank 1 raised:\nTraceback (most recent call last):\n  File "{job.script}"'
+    )
+    assert job.errors.endswith("KeyError: 'cause'\n") and "all_gather" in job.output
+
+
 def test_an_exit_message_on_all_ranks_is_printed_once_after_their_exit_handlers(start):
     job = start('import atexit; atexit.register(lambda: time.sleep(0.5) or say("flushed")); sys.exit("no data")')
     assert job.finish() == 1
@@ -241,6 +251,24 @@ def test_a_batch_for_each_rank_stops_the_job_and_is_named(start):
     last = job.errors.splitlines()[-1]
     assert all(words in last for words in ("`batch`", "differs between ranks", "from_local", "shard_dataloader")), last
     assert job.output == ""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", ["", "--verify"])
+def test_a_gather_on_one_rank_that_pairs_with_the_next_fails_the_job(start, options):
+    body = """
+        start_mesh()
+        y = -x
+        if rank == 0:
+            say(x.full().sum().item())
+        whole = y.full()
+    """
+    job = start(body, f"-n 2 {options}")
+    assert job.finish() == 1
+    if options:
+        assert job.output == "" and job.line("x.full()").split(": ")[0] in job.errors
+    else:
+        assert "rank 1: left" in job.errors and job.line("y.full()") in job.errors
 
 
 @pytest.mark.slow

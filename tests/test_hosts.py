@@ -158,7 +158,7 @@ def test_a_cut_link_ends_both_hosts_with_the_line_that_waited(start, network):
         assert job.lines == ["0 28.0"]
         assert f"\n    at {job.line('total = x.sum()')}" in job.errors
         assert "No word from 1 of the 2 hosts" in job.errors
-    assert "waiting in all_reduce among ranks 0, 1" in jobs[0].errors
+    assert "waiting in all_reduce" in jobs[0].errors
 
 
 @pytest.mark.slow

@@ -91,13 +91,13 @@ def test_two_jobs_run_at_once_on_loopback_only_with_their_tools_and_a_log_on_ran
         start_mesh()
         loss = x.sum()
         if rank == 0:
-            say(f"loss {loss:.1f}", loss.item(), float(loss / 2), "28." in repr(loss), "4/dp" in repr(x))
+            say(f"loss {loss:.1f}", loss.item(), "28." in repr(loss), "4/dp" in repr(x))
         ready()
         wait_for("go")
         if sys.argv[1:]:
-            sw.register_rule(lambda x: x / x.sum(0), "n d -> n d")(x)
+            x.full() if rank else sw.barrier()
     """
-    traced, verified = start(body, "-n 2 --trace"), start(body, "-n 2 --verify", ["wrong rule"])
+    traced, verified = start(body, "-n 2 --trace"), start(body, "-n 2 --verify", ["out of step"])
     for job in (traced, verified):
         job.wait_until_ready()
     for job in (traced, verified):
@@ -107,8 +107,8 @@ def test_two_jobs_run_at_once_on_loopback_only_with_their_tools_and_a_log_on_ran
         assert len(listening) >= 3 and set(listening) == {"127.0.0.1"}
         (job.folder / "go").touch()
 
-    logged = "loss 28.0 28.0 14.0 True True\n"
+    logged = "loss 28.0 28.0 True True\n"
     assert traced.finish() == 0, traced.errors
     assert traced.output.startswith(logged) and traced.output.count("all_reduce") == 1
     assert verified.finish() == 1
-    assert verified.output == logged and "differs from one device" in verified.errors.splitlines()[-1]
+    assert verified.output == logged and "RuntimeError: verify: " in verified.errors

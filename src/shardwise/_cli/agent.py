@@ -1,5 +1,6 @@
 """Start, watch and stop a host's ranks with PyTorch's elastic agent."""
 
+import contextlib
 import json
 import logging
 import os
@@ -10,7 +11,7 @@ import tempfile
 from collections.abc import Sequence
 from typing import Any, cast
 
-from torch.distributed import DistError
+from torch.distributed import DistError, Store
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerSpec, WorkerState
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing.api import DefaultLogsSpecs, SignalException, SubprocessContext
@@ -46,7 +47,7 @@ class _Agent(LocalElasticAgent):
                 rank.file_of(self.folder, worker.global_rank, kind).unlink(missing_ok=True)
         pids: dict[int, Any] = super()._start_workers(worker_group)
         number, count = cast(int, worker_group.group_rank), cast(int, worker_group.group_world_size)
-        self.hosts = Hosts(worker_group.store, number, count, self.rendezvous.backend or self.rendezvous)
+        self.hosts = Hosts(cast(Store, worker_group.store), number, count, self.rendezvous.backend or self.rendezvous)
         started = cast(SubprocessContext, self._pcontext).subprocess_handlers
         self.processes.ranks = {worker.global_rank: started[worker.local_rank].proc for worker in worker_group.workers}
         return pids
@@ -161,7 +162,9 @@ def _print_trace(agent: _Agent, has_failed: bool) -> None:
     numbers = [worker.global_rank for worker in agent.get_worker_group().workers] if has_failed else [0]
     for number in [agent.failure.rank, *numbers] if agent.failure else numbers:
         if (path := rank.file_of(agent.folder, number, "trace")).exists():
-            print(json.loads(path.read_text()), flush=True)
+            # Neither the output's encoding nor a reader that has left, such as `head`, may hide the job's failure.
+            with contextlib.suppress(OSError), open(1, "w", errors="backslashreplace", closefd=False) as output:
+                print(json.loads(path.read_text()), file=output)
             return
 
 

@@ -7,6 +7,7 @@ leaves the store to a thread, and never waits for that thread without a limit.
 import json
 import threading
 import time
+from typing import Any
 
 from torch.distributed import PrefixStore, Store
 from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousHandler
@@ -102,7 +103,7 @@ class Hosts:
 
     def _agree(self, report: Report) -> None:
         """The first host to report waits a moment for the others, and concludes for all."""
-        store = self._store
+        store: Any = self._store  # its stub lacks `append`
         store.append("reports", json.dumps(report) + "\n")
         if store.add("reporters", 1) == 1:
             wait_until(lambda: store.add("reporters", 0) == self._count, _SECONDS_TO_REPORT)

@@ -43,7 +43,8 @@ def _record(folder: str, error: BaseException | None) -> int:
     """Returns the exit status. The launcher acts at once, as a stuck thread can keep the interpreter from exiting."""
     now, status = time.time(), _exit_status(error)
     text = _describe(error) if error is not None and status else None
-    _write(folder, "record", {"time": now, "status": status, "text": text, "errors": _chain(error)})
+    if not file_of(folder, os.environ["RANK"], "record").exists():
+        _write(folder, "record", {"time": now, "status": status, "text": text, "errors": _chain(error)})
     return status
 
 
@@ -57,7 +58,8 @@ def _describe(error: BaseException) -> str:
     if isinstance(error, SystemExit):
         return f"exited with status {error.code}" if isinstance(error.code, int) else f"exited: {error.code}"
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename in (__file__, runpy.run_path.__code__.co_filename):
+    ours = (__file__, contextlib.__file__, runpy.run_path.__code__.co_filename)
+    while frames and frames.tb_frame.f_code.co_filename in ours:
         frames = frames.tb_next
     return "raised:\n" + "".join(traceback.format_exception(type(error), error, frames)).rstrip()
 
@@ -128,17 +130,28 @@ def _die_with_launcher(folder: str, launcher_pid: int) -> None:
 
 @contextlib.contextmanager
 def _traced(folder: str) -> Iterator[None]:
-    import shardwise
+    from shardwise._tools.trace import trace as tracing
 
     # A rank that is stopped because another one died may hold the only trace.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     pid, trace = os.getpid(), None
     try:
-        with shardwise.trace() as trace:
+        with tracing() as trace:
             yield
     finally:
         if trace is not None and os.getpid() == pid:
             _write(folder, "trace", str(trace))
+
+
+@contextlib.contextmanager
+def _recording_failures(folder: str) -> Iterator[None]:
+    pid = os.getpid()
+    try:
+        yield
+    except BaseException as error:
+        if _exit_status(error) and os.getpid() == pid:
+            _record(folder, error)
+        raise
 
 
 def _run(folder: str, flags: list[str], script: str) -> None:
@@ -146,9 +159,11 @@ def _run(folder: str, flags: list[str], script: str) -> None:
         if "trace" in flags:
             tools.enter_context(_traced(folder))
         if "verify" in flags:
-            import shardwise
+            from shardwise._tools.verify import verify
 
-            tools.enter_context(shardwise.verify())
+            tools.enter_context(verify())
+            # On its way out `verify` makes the other ranks raise, and their errors must not pass for the first.
+            tools.enter_context(_recording_failures(folder))
         if "module" in flags:
             sys.path.insert(0, os.getcwd())
             runpy.run_module(script, run_name="__main__", alter_sys=True)
