@@ -6,6 +6,9 @@ import gc
 import math
 import os
 import pathlib
+import re
+import subprocess
+import sys
 import weakref
 
 import pytest
@@ -302,6 +305,23 @@ def test_real_weights_are_refused_and_stay_as_they_are():
 def test_waiting_for_another_mesh_is_an_error_and_no_hang():
     with pytest.raises(RuntimeError, match="a dry run has none"), sw.dry_run(ranks=2, rank=1):
         sw.shard_tensor(torch.ones(4), sw.init_mesh(pp=2)[0], [None]).nonzero()
+
+
+def test_materialize_allocates_nothing_and_loading_is_refused(tmp_path):
+    with sw.dry_run(ranks=4):
+        model = sw.materialize(mlp())
+        with pytest.raises(RuntimeError, match="reads weights"):
+            sw.load({"model": model}, tmp_path)
+    assert model[0].weight.is_meta
+
+
+@pytest.mark.slow
+def test_a_llama_of_70b_on_512_ranks_takes_under_a_minute_and_2_gb_and_gives_the_row_of_the_manual():
+    command = [sys.executable, ROOT / "scripts" / "planning_page.py", "512"]
+    row, cost = subprocess.run(command, check=True, capture_output=True, text=True, timeout=900).stdout.splitlines()
+    _, cpu_seconds, gigabytes = map(float, re.findall(r"\d+\.\d+", cost))
+    assert cpu_seconds < 60 and gigabytes < 2
+    assert "70B" in row and row in (ROOT / "docs" / "planning.md").read_text(encoding="utf-8")
 
 
 def test_dry_runs_do_not_nest():

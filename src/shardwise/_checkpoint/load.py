@@ -18,7 +18,7 @@ from shardwise._checkpoint import generators as generators_
 from shardwise._checkpoint.index import StoredTensor
 from shardwise._checkpoint.matching import Fill, Matcher
 from shardwise._checkpoint.save import PathLike, check_arguments, check_same, digest_of
-from shardwise._comm import world
+from shardwise._comm import simulation, world
 from shardwise._comm.together import together, wait_for_all_ranks
 from shardwise._tensor.dist_tensor import DistTensor, block_of
 from shardwise._tensor.links import note_write, settle
@@ -39,6 +39,7 @@ def load(state: _State, path: PathLike, *, strict: bool = True, generators: bool
     Without `strict`, a model and the files may each have tensors that the other lacks. Without `generators`, the
     random generators stay as they are.
     """
+    simulation.refuse_weights("shardwise.load")
     wait_for_all_ranks("shardwise.load")
     job = _Load(state, strict)
     reports = together(lambda: job.prepare(path))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from shardwise import _internals
 from shardwise._checkpoint import blocks
 from shardwise._checkpoint.matching import listed
+from shardwise._comm import simulation
 from shardwise._comm.collectives import has_values
 from shardwise._comm.together import together, wait_for_all_ranks
 from shardwise._tensor.dist_tensor import block_of
@@ -30,6 +31,8 @@ def materialize(model: _Model, init: Callable[[nn.Module], object] | None = None
     """
     if not isinstance(model, nn.Module):
         raise ValueError(f"materialize takes a torch.nn.Module, not a {type(model).__name__}")
+    if simulation.is_running:  # a dry run counts the memory of `meta` tensors
+        return model
     wait_for_all_ranks("shardwise.materialize")
     with _internals.without_weak_references(model):
         _materialize(model, init or _reset)

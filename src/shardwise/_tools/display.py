@@ -100,14 +100,16 @@ def without_indices(name: str) -> str:
 
 
 def common_name(names: Iterable[str]) -> str:
-    """For dotted names that differ only in indices: `layers.{0-7}.mlp`, or `layers.*.mlp` if some are left out."""
+    """For dotted names that differ only in indices: `layers.{0-7}.mlp`, `layers.{0,2}.mlp`, or else `layers.*.mlp`."""
 
     def common(column: set[str]) -> str:
         if len(column) == 1:
             return column.pop()
         indices = sorted(int(part) for part in column if part.isdecimal())
         is_range = len(indices) == len(column) and indices[-1] - indices[0] == len(column) - 1
-        return f"{{{indices[0]}-{indices[-1]}}}" if is_range else "*"
+        if is_range:
+            return f"{{{indices[0]}-{indices[-1]}}}"
+        return "{" + ",".join(map(str, indices)) + "}" if len(indices) == len(column) <= 4 else "*"
 
     return ".".join(common(set(column)) for column in zip(*(name.split(".") for name in names)))
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardwise import _internals
 from shardwise._checkpoint import blocks
-from shardwise._comm import world
+from shardwise._comm import simulation, world
 from shardwise._comm.mesh import ProcessMesh
 from shardwise._comm.together import together, wait_for_all_ranks
 from shardwise._parallel.parallelize import parallelize
@@ -40,6 +40,7 @@ def load(
 ) -> Any:
     cls = transformers.AutoModelForCausalLM if cls is None else cls
     _check(cls, arguments)
+    simulation.refuse_weights("shardwise.hf.from_pretrained")
     wait_for_all_ranks("shardwise.hf.from_pretrained")
     skeleton = Skeleton(name, strict)
     with _deferred.reading():

@@ -10,19 +10,18 @@ from typing import Any
 import torch
 
 from shardwise._checkpoint import background
-from shardwise._comm import observer
+from shardwise._comm import observer, simulation
 from shardwise._ops import streams
 from shardwise._parallel.pipeline.scope import Scope
 from shardwise._parallel.pipeline.stages import stages_of
 from shardwise._reshard import transfer
 from shardwise._rules import table
 from shardwise._tensor import fallback, held_gradients, outside, staging
-from shardwise._tools.dry_run.step import Step
 
 
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
-    if any(isinstance(watcher, Step) for watcher in observer.active):
+    if simulation.is_running:
         raise RuntimeError("a dry run is in progress already; end it before you start the next")
     background.finish_earlier()  # its thread asks which rank this is
     # Ranks count these alike, and would be out of step if one alone had made a dry run.

@@ -22,7 +22,7 @@ PARAMETERS, GRADIENTS, STATE, ACTIVATIONS, COMMUNICATION, TEMPORARIES = KINDS
 PLANNING = "planning"
 
 _PACKERS = ("shardwise._comm.", "shardwise._reshard.batched", "shardwise._parallel.zero.units")
-_PLACERS = ("shardwise._parallel.", "shardwise._checkpoint.", "shardwise.hf.")
+_PLACERS = ("shardwise._parallel.parallelize", "shardwise._parallel.zero.", "shardwise._parallel.pipeline.")
 _PASSERS = ("torch.", "shardwise._tools.", "shardwise._internals")
 
 
