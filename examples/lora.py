@@ -21,7 +21,7 @@ parser.add_argument("chats", nargs="?", type=pathlib.Path, default=pathlib.Path(
 parser.add_argument("--encoding", default="utf-8", help="of the chats, unless they begin with a byte order mark")
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the hub, or a folder")
 parser.add_argument("--output", default="adapter", help="the folder for the adapter")
-parser.add_argument("--epochs", type=float, default=3)
+parser.add_argument("--epochs", type=float, default=2)
 parser.add_argument("--prompt", default="Why is the sky blue?", help="what to ask the tuned model")
 options = parser.parse_args()
 
@@ -40,11 +40,10 @@ model = peft.get_peft_model(model, config)
 held_out, longest = max(1, len(chats) // 8), model.config.max_position_embeddings
 arguments = TrainingArguments(
     options.output,
-    per_device_train_batch_size=8,  # for the whole mesh
+    per_device_train_batch_size=4,  # for the whole mesh
     num_train_epochs=options.epochs,
     learning_rate=2e-3,
     logging_steps=1,
-    eval_strategy="epoch",
     save_strategy="no",
 )
 trainer = hf.Trainer(
@@ -55,13 +54,14 @@ trainer = hf.Trainer(
     eval_dataset=rows_of(chats[-held_out:], tokenizer, longest),
     data_collator=DataCollatorForSeq2Seq(tokenizer),
 )
-trainer.evaluate()
+before = trainer.evaluate()["eval_loss"]
 trainer.train()
+after = trainer.evaluate()["eval_loss"]
 hf.save_pretrained(model, options.output)
 
 question = [{"role": "user", "content": options.prompt}]
 prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_dict=True, return_tensors="pt")
 tokens = model.eval().generate(**prompt.to(sw.device()), max_new_tokens=24, do_sample=False, use_cache=True)
 if sw.rank() == 0:
-    print(f"The adapter is in {options.output}.")
+    print(f"Loss on held-out chats: {before:.3f} before, {after:.3f} after. The adapter is in {options.output}.")
     print("Reply:", tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True))

@@ -19,10 +19,12 @@ ON_FOUR_RANKS = [
     "docs/data.md",
     "docs/debugging.md",
     "docs/eager.md",
+    "docs/huggingface.md",
     "docs/layouts.md",
     "docs/pipelines.md",
     "docs/plans.md",
     "docs/random.md",
+    "docs/tracing.md",
     "docs/training.md",
     "docs/tutorial.md",
 ]
@@ -50,9 +52,10 @@ def test_the_code_of_a_page_runs(mesh, folder, monkeypatch, page):
         run(page)
 
 
-def test_the_page_on_auto_plan_shows_what_its_code_prints(capsys):
-    run("docs/auto-plan.md")
-    assert capsys.readouterr().out.strip() in text_of(ROOT / "docs/auto-plan.md")
+@pytest.mark.parametrize("page", ["docs/auto-plan.md", "docs/planning.md"])
+def test_a_page_shows_what_its_code_prints(capsys, page):
+    run(page)
+    assert capsys.readouterr().out.strip() in text_of(ROOT / page)
 
 
 def anchors_of(page):

@@ -2,6 +2,7 @@
 
 import json
 import pathlib
+import re
 import subprocess
 import sys
 
@@ -50,7 +51,7 @@ def test_real_weights_give_one_devices_losses_and_tokens(mesh, name, cut):
 
     def run(model, put):
         losses = [loss.item() for loss in train(model, put(batch), steps=3, lr=1e-3)]
-        torch.manual_seed(0)
+        torch.manual_seed(1)  # with 0, two of SmolLM2's tokens draw within 2e-6 of each other
         options = {"max_new_tokens": 5, "pad_token_id": tokenizer.pad_token_id}
         return losses, [model.eval().generate(**put(prompts), **options, **search).tolist() for search in SEARCHES]
 
@@ -77,19 +78,23 @@ mesh = sw.init_mesh(dp=4)
 transformers.LlamaForCausalLM  # its import is no part of loading
 before = resident("VmRSS")
 model = hf.from_pretrained(sys.argv[1], mesh, zero="dp")
-growth, size = resident("VmHWM") - before, sum(p.nbytes for p in model.parameters())
-pathlib.Path(sys.argv[2], f"{sw.rank()}.json").write_text(json.dumps([growth, size]))
+loading, size = resident("VmHWM") - before, sum(p.nbytes for p in model.parameters())
+pathlib.Path("/proc/self/clear_refs").write_text("5")  # forgets the peak
+before = resident("VmRSS")
+hf.save_pretrained(model, sys.argv[2])
+saving = resident("VmHWM") - before
+pathlib.Path(sys.argv[2], f"{sw.rank()}.json").write_text(json.dumps([loading, saving, size]))
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_loading_on_four_ranks_takes_less_than_half_the_model_on_each(tmp_path):
+def test_loading_or_saving_on_four_ranks_takes_less_than_half_the_model_on_each(tmp_path):
     (tmp_path / "load.py").write_text(MEMORY)
     launch(4, tmp_path / "load.py", SMOL, tmp_path)
     for rank in range(4):
-        growth, size = json.loads((tmp_path / f"{rank}.json").read_text())
-        print(f"rank {rank} grew by {growth / 1e6:.0f} MB for a model of {size / 1e6:.0f} MB")
-        assert growth < size / 2
+        loading, saving, size = json.loads((tmp_path / f"{rank}.json").read_text())
+        print(f"rank {rank} grew by {loading / 1e6:.0f} and {saving / 1e6:.0f} MB, of {size / 1e6:.0f} MB")
+        assert max(loading, saving) < size / 2
 
 
 def reply_of(model, count):
@@ -111,10 +116,8 @@ def test_the_streamed_reply_is_one_devices():
 def test_the_lora_example_writes_an_adapter_with_which_stock_peft_gives_the_same_reply(tmp_path):
     output = launch(4, "examples/lora.py", f"--output={tmp_path}", f"--prompt={QUESTION}")
     print(output)
-    losses = [
-        float(line.split("'eval_loss': '")[1].split("'")[0]) for line in output.splitlines() if "eval_loss" in line
-    ]
-    assert losses[-1] < 0.5 * losses[0]
+    before, after = map(float, re.findall(r"(\S+) before, (\S+) after", output)[0])
+    assert after < 0.5 * before
     reply = reply_of(peft.PeftModel.from_pretrained(stock_model(), tmp_path), 24)
     assert reply.startswith("Ahoy")
     assert output.partition("Reply:")[2].strip() == reply.strip()

@@ -167,6 +167,17 @@ def test_a_new_head_is_initialised_as_on_one_device(mesh, folder, name):
     assert_same(train(model, cut_rows(batch, mesh)), train(reference, batch), **CLOSE)
 
 
+@on_mesh((2, 2))
+def test_a_tied_vocabulary_can_grow(mesh, folder):
+    cls, batch = publish(folder, "llama", {"tie_word_embeddings": True})
+    model, reference = hf.from_pretrained(folder, mesh, "y", "x"), stock(cls, folder)
+    for one in (model, reference):
+        torch.manual_seed(0)
+        one.resize_token_embeddings(101)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert_same(train(model, cut_rows(batch, mesh)), train(reference, batch), **CLOSE)
+
+
 @on_mesh((2,))
 def test_weights_can_be_initialised_afresh_on_request(mesh, folder):
     cls, _ = publish(folder, "llama")

@@ -111,14 +111,26 @@ def test_adapters_add_only_narrow_sums_and_a_bucket(mesh, folder, dropout, zero)
         ("llama", {"target_modules": ["embed_tokens", "lm_head"]}),
         ("llama", {"target_modules": ["q_proj"], "modules_to_save": ["lm_head", "norm"]}),
         ("llama", {"target_modules": ["q_proj", "o_proj"], "use_dora": True}),
+        ("llama", {"target_modules": ["q_proj", "o_proj"], "init_lora_weights": "pissa"}),
+        ("llama", {"target_modules": ["q_proj"], "trainable_token_indices": [3, 5, 60]}),
+        ("t5", {"task_type": "SEQ_2_SEQ_LM", "target_modules": ["q", "wo"]}),
         ("mixtral", {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}),
     ],
-    ids=["fused and transposed", "embeddings", "whole modules", "dora", "experts"],
+    ids=[
+        "fused and transposed",
+        "embeddings",
+        "whole modules",
+        "dora",
+        "pissa",
+        "single tokens",
+        "two stacks",
+        "experts",
+    ],
 )
 def test_other_targets(mesh, folder, name, options):
     cls, batch = publish(folder / "base", name)
     reference = adapted(cls.from_pretrained(folder / "base").to(sw.device()), **options)
-    model = adapted(hf.from_pretrained(folder / "base", mesh, tp="y", zero="x"), **options)
+    model = adapted(hf.from_pretrained(folder / "base", mesh, tp="y", zero="x", cls=cls), **options)
     assert_same(train(model, cut_rows(batch, mesh)), train(reference, batch), **CLOSE)
     assert_same_adapters(folder, model, reference, **CLOSE)
     assert_same(model.merge_and_unload().state_dict(), reference.merge_and_unload().state_dict(), **CLOSE)
