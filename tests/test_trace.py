@@ -224,6 +224,15 @@ def test_after_a_trace_a_step_makes_the_calls_that_it_made_before(mesh, monkeypa
 
 
 @on_mesh((2,))
+def test_a_model_may_have_lazy_parameters(mesh):
+    model = nn.Softmax(0)
+    model.unused = nn.LazyLinear(2)
+    with sw.trace() as trace:
+        model(rows(torch.randn(4), mesh))
+    assert {record.module for record in trace.records} == {"Softmax"}
+
+
+@on_mesh((2,))
 def test_names_stay_text(mesh):
     name, dim = "[bold red]<b>&\x1b[2J:smile:", "[/]<i>"
     model = nn.Sequential()

@@ -56,7 +56,7 @@ class Names:
         for name, module in root.named_modules():
             self._modules[module] = name or kind
             for parameter in module.parameters(recurse=False):
-                if parameter.layout is torch.strided:
+                if parameter.layout is torch.strided and not nn.parameter.is_lazy(parameter):
                     self._owners[_storage_id(parameter)] = name, kind
 
     def of_owner(self, blocks: Sequence[Tensor]) -> str | None:
