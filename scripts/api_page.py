@@ -33,7 +33,7 @@ SECTIONS = {
 
 
 def public_names() -> dict[str, Any]:
-    names = sorted({*shardwise.__all__, *getattr(shardwise, "_LATER", ())}, key=str.lower)
+    names = sorted(shardwise.__all__, key=str.lower)
     found = {f"sw.{name}": getattr(shardwise, name) for name in names}
     found |= {f"sw.hf.{name}": getattr(shardwise.hf, name) for name in shardwise.hf.__all__}
     return {name: value for name, value in found.items() if callable(value)}
@@ -68,7 +68,8 @@ def members_of(kind: type) -> Iterator[str]:
         is_method = inspect.isfunction(member)
         if name.startswith("_") or not (is_method or isinstance(member, property)):
             continue
-        is_ours = getattr(member if is_method else member.fget, "__module__", "").startswith("shardwise.")
+        source = inspect.unwrap(member) if is_method else member.fget
+        is_ours = getattr(source, "__module__", "").startswith("shardwise.")
         is_inherited = any(hasattr(base, name) for base in kind.__mro__[1:])
         if is_ours and (member.__doc__ or not is_inherited):
             text = " ".join(text_of(member).split())

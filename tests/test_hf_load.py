@@ -313,4 +313,4 @@ sys.modules["transformers"] = None
 hf.from_pretrained("any", sw.init_mesh(tp=1))
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=300, check=False)
-    assert "shardwise.hf needs transformers; run: pip install 'shardwise[hf]'" in result.stderr
+    assert "shardwise.hf needs transformers; run: pip install transformers" in result.stderr

@@ -3,7 +3,8 @@
 from shardwise import _supported  # noqa: F401 (first, as the rest may not import on another torch)
 
 # isort: split
-from shardwise import _internals, _ops  # noqa: F401 (_ops registers its entries)
+from shardwise import _internals, _ops, hf  # noqa: F401 (_ops registers its entries)
+from shardwise._checkpoint.full_state import full_state_dict
 from shardwise._checkpoint.load import load
 from shardwise._checkpoint.materialize import materialize
 from shardwise._checkpoint.save import save
@@ -28,6 +29,10 @@ from shardwise._tensor.dist_attr import DistAttr
 from shardwise._tensor.dist_tensor import DistTensor
 from shardwise._tensor.held_gradients import no_sync
 from shardwise._tools import spot_check as _spot_check
+from shardwise._tools.dry_run import dry_run
+from shardwise._tools.show import show
+from shardwise._tools.trace import trace
+from shardwise._tools.verify import verify
 
 __all__ = [
     "DistAttr",
@@ -42,11 +47,14 @@ __all__ = [
     "barrier",
     "check_rule",
     "device",
+    "dry_run",
     "empty",
     "from_local",
     "full",
+    "full_state_dict",
     "fully_shard",
     "grad",
+    "hf",
     "init_mesh",
     "load",
     "local_map",
@@ -64,24 +72,13 @@ __all__ = [
     "shard_dataloader",
     "shard_optimizer",
     "shard_tensor",
+    "show",
     "strict",
+    "trace",
+    "verify",
     "world_size",
     "zeros",
 ]
 
 _internals.run_eagerly(*(globals()[name] for name in __all__))
 _spot_check.start()
-
-_LATER = {
-    "dry_run": "_tools.dry_run",
-    "full_state_dict": "_checkpoint.full_state",
-    "show": "_tools.show",
-    "trace": "_tools.trace",
-    "verify": "_tools.verify",
-}
-
-
-def __getattr__(name: str) -> object:
-    if name not in _LATER:
-        raise AttributeError(f"module 'shardwise' has no attribute {name!r}")
-    return getattr(__import__(f"shardwise.{_LATER[name]}", fromlist=[name]), name)

@@ -31,7 +31,7 @@ class SharedValue(Generic[_T]):
     def __init__(self, key: str, initial: _T) -> None:
         self._store: Any = _internals.default_store()  # whose annotations do not admit bytes
         self._key = f"shardwise/{key}"
-        self._store.compare_set(self._key, "", pickle.dumps(initial))
+        first_posted(key, initial)
 
     def read(self) -> _T:
         value: _T = pickle.loads(self._store.get(self._key))

@@ -64,12 +64,9 @@ def extreme(x: Tensor, dims: list[int], largest: bool = True) -> Tensor:
         bounds = (False, True) if x.dtype is torch.bool else (torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max)
 
     def terms(block: Tensor) -> list[Tensor]:
-        best = extreme_of_block(block, dims, largest, bounds[not largest])
-        # Whether an all-reduce keeps a NaN depends on the backend and on the order of ranks, so a flag goes along.
-        return [best, (best.isnan() == largest).to(best.dtype)] if x.dtype.is_floating_point else [best]
+        return [extreme_of_block(block, dims, largest, bounds[not largest])]
 
-    found = combined("max" if largest else "min", dims, terms, x.detach())
-    return found[0].masked_fill(found[1] == largest, math.nan) if len(found) > 1 else found[0]
+    return combined("max" if largest else "min", dims, terms, x.detach())[0]
 
 
 def moments(x: Tensor, dims: list[int]) -> tuple[Tensor, Tensor]:

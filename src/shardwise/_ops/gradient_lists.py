@@ -83,10 +83,7 @@ def _norms_on(
             terms[position] = norm.to(device)
     totals = torch.stack(terms).double()
     if math.isinf(ord):
-        # An all-reduce may drop a NaN, so a flag goes along.
-        totals = torch.stack([totals, totals.isnan() * math.copysign(1, ord)])
         collectives.all_reduce(totals, my_peers(grid, axes), "max" if ord > 0 else "min")
-        totals = totals[0].masked_fill(totals[1] != 0, math.nan)
     else:
         totals = totals.pow(ord or 1)
         collectives.all_reduce(totals, my_peers(grid, axes))

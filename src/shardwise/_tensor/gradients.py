@@ -16,13 +16,13 @@ from shardwise._tensor.spec import Fit, Spec
 from shardwise._tensor.stand_ins import StandIn
 
 
-def wrap_gradient(block: Tensor, of: Spec, fit: Fit = Fit.LOOSE) -> Tensor:
+def wrap_gradient(block: Tensor, of: Spec) -> Tensor:
     """A block's gradient as a DistTensor. Backward kernels choose its order in memory, each rank on its own."""
     if block.layout is not torch.strided:
         if of.layout.cut_axes:
             raise RuntimeError("a sparse gradient cannot be cut over ranks; build the layer with sparse=False")
         return block
-    return wrap(block, Spec.dense(of.layout.reduced(), block.dtype, of.order, fit))
+    return wrap(block, Spec.dense(of.layout.reduced(), block.dtype, of.order, Fit.LOOSE))
 
 
 def gradient_block(gradient: Tensor, of: Spec) -> Tensor:
@@ -50,9 +50,10 @@ def get_grad(tensor: DistTensor) -> Tensor | None:
     spec = tensor._spec.of_gradient
     if not (spec.is_contiguous and block.is_contiguous()) and (dense := in_order(block, spec.order)) is not block:
         tensor._local.grad = block = dense
-    wrapped = wrap(block, spec) if block.dtype is spec.dtype else wrap_gradient(block, spec, Fit.DENSE)
-    tensor._wrapped_grad = wrapped
-    return wrapped
+    if block.dtype is not spec.dtype:
+        spec = Spec.dense(spec.layout, block.dtype, spec.order)
+    tensor._wrapped_grad = wrap(block, spec)
+    return tensor._wrapped_grad
 
 
 def set_grad(tensor: DistTensor, value: Tensor | None) -> None:

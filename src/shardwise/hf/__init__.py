@@ -74,5 +74,5 @@ def __getattr__(name: str) -> Any:
 def _module(name: str, *needs: str) -> Any:
     for package in needs:
         if importlib.util.find_spec(package) is None:
-            raise ModuleNotFoundError(f"shardwise.hf needs {package}; run: pip install 'shardwise[hf]'", name=package)
+            raise ModuleNotFoundError(f"shardwise.hf needs {package}; run: pip install {package}", name=package)
     return importlib.import_module(f"{__name__}.{name}")

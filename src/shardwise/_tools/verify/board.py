@@ -8,6 +8,8 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, Literal, NamedTuple
 
+from shardwise._tools.display import ranks_text
+
 Ranks = tuple[int, ...]
 Notes = dict[int, Any]
 
@@ -46,7 +48,7 @@ class Board:
             return
         missing = self._missing(rank)
         if self.seats[rank].kind == "collective":
-            self.failure = f"rank {rank} waited in vain for {_listed(missing)} at {self.seats[rank].text}"
+            self.failure = f"rank {rank} waited in vain for {ranks_text(missing)} at {self.seats[rank].text}"
         else:
             self.away.update(missing)
             self._release(rank)
@@ -115,15 +117,11 @@ class Board:
         return rank in reached
 
 
-def _listed(ranks: Any) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, sorted(ranks)))}"
-
-
 def out_of_step(places: dict[int, str]) -> str:
     ranks_at: dict[str, list[int]] = {}
     for rank, text in places.items():
         ranks_at.setdefault(text, []).append(rank)
-    lines = "".join(f"\n  {_listed(ranks)}: {text}" for text, ranks in ranks_at.items())
+    lines = "".join(f"\n  {ranks_text(ranks)}: {text}" for text, ranks in ranks_at.items())
     return (
         f"the ranks are in different collectives:{lines}\nAll ranks of a mesh must run whatever communicates, on the "
         "same tensors and in the same order; move it out of any branch that depends on the rank"
