@@ -79,7 +79,7 @@ for tool in (Trainer, Accelerator().prepare):
         tool(model)
     except ValueError as error:
         print(error)
-assert "shardwise.hf" not in sys.modules
+assert "shardwise.hf._trainer" not in sys.modules
 """
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
-import logging
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -15,9 +14,6 @@ if TYPE_CHECKING:
     from shardwise.hf._trainer import Trainer
 
 __all__ = ["Trainer", "from_pretrained", "save_pretrained"]
-
-# On the CPU, `TrainingArguments` finds our process group and tells every rank to switch to DDP.
-logging.getLogger("transformers.training_args").addFilter(lambda record: "to use Torch DDP" not in record.getMessage())
 
 
 class _IfPresent(str):

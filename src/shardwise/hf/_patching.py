@@ -1,4 +1,4 @@
-"""Change the libraries for the length of one call."""
+"""Change the libraries for the length of one call, and quieten them."""
 
 from __future__ import annotations
 
@@ -8,6 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import transformers
+
+# On the CPU, `TrainingArguments` finds our process group and tells every rank to switch to DDP.
+logging.getLogger("transformers.training_args").addFilter(lambda record: "to use Torch DDP" not in record.getMessage())
 
 
 @contextlib.contextmanager
