@@ -25,12 +25,17 @@ def extremes(x):
     return values, x.argmax(), x.argmin(keepdim=True), x.argmax(1), torch.argmin(x, axis=1)
 
 
+def aminmax(x, **options):
+    """It has no derivative in torch 2.11."""
+    return (x if torch.__version__ >= "2.12" else x.detach()).aminmax(**options)
+
+
 @on_mesh((3,), (2, 2))
 def test_extremes_keep_ties_and_nans(mesh):
     check(mesh, extremes, awkward(), local=[1])
     ties = torch.tensor([[2.0, 2], [1, 2], [1, 1]], requires_grad=True)
-    check(mesh, lambda x: (extremes(x), x.aminmax(), x.aminmax(dim=1)), ties, local=[1])
-    for program in (torch.max, lambda x: x.amax(1), lambda x: x.min(1), lambda x: x.norm(INF, 1), torch.aminmax):
+    check(mesh, lambda x: (extremes(x), aminmax(x), aminmax(x, dim=1)), ties, local=[1])
+    for program in (torch.max, lambda x: x.amax(1), lambda x: x.min(1), lambda x: x.norm(INF, 1), aminmax):
         check(mesh, program, awkward())
 
 

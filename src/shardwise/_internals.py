@@ -21,6 +21,7 @@ from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket as OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import UnsupportedOperatorException as UnsupportedOperatorException
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
@@ -196,10 +197,22 @@ def run_body(func: Any, kind: type, args: Sequence[Any], kwargs: dict[str, Any])
 @functools.lru_cache(maxsize=512)
 def _without_override_checks(func: Any) -> Any:
     """For torch before 2.13: a twin of `func`, and of those it closes over, whose checks find no override."""
-    checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
-    namespace = {**func.__globals__, **dict.fromkeys(checks, lambda *_: False)}
-    held = [cell.cell_contents for cell in func.__closure__ or ()]
-    cells = [types.CellType(_without_override_checks(v) if isinstance(v, types.FunctionType) else v) for v in held]
+    checks = {f"has_torch_function{kind}": lambda *_: False for kind in ("", "_unary", "_variadic")}
+    namespace, used = {**func.__globals__, **checks}, func.__code__.co_names
+    if "overrides" in used:  # nn.init spells its checks out
+        namespace["torch"] = types.ModuleType("torch")
+        vars(namespace["torch"]).update(vars(torch), overrides=types.SimpleNamespace(**checks))
+    for name in used:
+        # A private helper may make the check in the public function's name, as that of `unique` does.
+        helper = namespace.get(name) if name.startswith("_") and name != func.__name__ else None
+        if isinstance(helper, types.FunctionType) and "handle_torch_function" in helper.__code__.co_names:
+            namespace[name] = _without_override_checks(helper)
+    cells = [
+        types.CellType(
+            _without_override_checks(held) if type(held) is types.FunctionType and held is not func else held
+        )
+        for held in (cell.cell_contents for cell in func.__closure__ or ())
+    ]
     twin = types.FunctionType(func.__code__, namespace, func.__name__, func.__defaults__, tuple(cells))
     twin.__kwdefaults__ = func.__kwdefaults__
     return twin

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise import _internals
 from shardwise._comm import collectives, world
 from shardwise._layout.cut import Run
 from shardwise._ops.blockwise import indices_in, kernel
@@ -177,8 +178,11 @@ def _sample_here(draw: Draw, func: Any, name: str, args: Any, kwargs: dict[str, 
         if _have_values(args, kwargs):
             draw.rewind()  # after a failure on some rank, all run the op again
         return func(*args, **kwargs)
-    with draw.stream_of(block):
-        return func(*args, **kwargs)
+    try:
+        with draw.stream_of(block):
+            return func(*args, **kwargs)
+    except _internals.UnsupportedOperatorException:  # outside the mesh, where older releases lack its fake kernel
+        return torch.broadcast_tensors(*leaves(Tensor, (args, kwargs)))[0].clone()
 
 
 _sample: Callable[..., Tensor] = kernel(_sampling_rule)(_sample_here)

@@ -63,7 +63,9 @@ def _check_convertible(tensor: Tensor, name: str) -> None:
     if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or not tensor.is_leaf:
         raise ValueError(f"{name} ({type(tensor).__name__}) is not an ordinary dense leaf; leave it out of the plan")
     if _internals.gradient_hooks(tensor):
-        raise ValueError(f"{name} has gradient hooks, which would be lost; register them after parallelize")
+        raise ValueError(
+            f"{name} has gradient hooks, which would be lost; register them, and call shard_optimizer, after cutting"
+        )
     if not _internals.can_swap_once_collected(tensor):
         raise ValueError(
             f"{name} cannot be converted in place, because a view, an autograd graph or a weak reference holds "
