@@ -122,6 +122,7 @@ def without_a_sample(used):
     names, functions = {name for name, _ in used}, {function for _, function in used}
     names |= {"positive"} | (set() if torch.cuda.is_available() else {"cuda", "pin_memory"})  # +x is x itself
     names |= {"cholesky", "qr"} if torch.__version__ >= "2.14" else set()  # removed from torch
+    names |= {name for name in ["_upsample_lanczos2d_aa"] if not hasattr(torch.ops.aten, name)}  # not there yet
     return sorted(
         f"{name} ({entry.function.__name__})"
         for name, entries in table.entries.items()
