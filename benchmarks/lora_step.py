@@ -11,7 +11,7 @@ import workload
 
 def adapted(hidden: int, dropout: float) -> nn.Module:
     model = workload.build_llama(hidden)
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     return peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear", lora_dropout=dropout))
 
 
