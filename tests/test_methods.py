@@ -288,3 +288,12 @@ def test_tensors_die_without_the_garbage_collector(mesh):
         assert [storage() for storage in storages] == [None] * 4
     finally:
         gc.enable()
+
+
+@on_mesh((2,))
+def test_a_plain_left_operand_decides_the_strides_as_on_one_device(mesh):
+    plain, x = torch.randn(4, 6), torch.randn(6, 4)
+    turned = sw.shard_tensor(x, mesh, ["x", None]).t()
+    for combine in (lambda t: plain * t, lambda t: plain + t, lambda t: t * plain, lambda t: 2 * t, lambda t: 2 + t):
+        assert combine(turned).stride() == combine(x.t()).stride()
+        assert_same(combine(turned), combine(x.t()))

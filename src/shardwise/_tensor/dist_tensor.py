@@ -302,14 +302,27 @@ def _bound(func: Callable[..., Any]) -> Callable[..., Any]:
     return functools.update_wrapper(method, func)
 
 
+def _reflected(func: Callable[..., Any], usual: Callable[..., Any]) -> Callable[..., Any]:
+    """Python asks a subclass first for `plain * self` too, and the operands' order decides the result's strides."""
+
+    def method(self: DistTensor, other: Any) -> Any:
+        if isinstance(other, Tensor):
+            return dispatch.dispatch(usual, (other, self), None)
+        return dispatch.dispatch(func, (self, other), None)
+
+    return functools.update_wrapper(method, func)
+
+
 # Bound on the class, a method skips torch's search for overrides, which costs as much as a small op.
 # Not `__getitem__`: it would make a 0-d tensor look like a sequence to `torch.tensor([x])`.
 _HOT_METHODS = """
-    __add__ __sub__ __mul__ __truediv__ __neg__ __matmul__ __radd__ __rmul__ add add_ addcdiv_ addcmul_ chunk div
+    __add__ __sub__ __mul__ __truediv__ __neg__ __matmul__ add add_ addcdiv_ addcmul_ chunk div
     expand flatten float lerp_ mean mul mul_ permute pow reshape rsqrt sqrt sum transpose unsqueeze view
 """
 for _name in _HOT_METHODS.split():
     setattr(DistTensor, _name, _bound(getattr(Tensor, _name)))
+for _name in ("add", "mul"):
+    setattr(DistTensor, f"__r{_name}__", _reflected(getattr(Tensor, f"__r{_name}__"), getattr(Tensor, f"__{_name}__")))
 _internals.allow_foreach(DistTensor)
 
 from shardwise._tensor import bypasses, dispatch, gradients, memory, values  # noqa: E402 (they need the class)
