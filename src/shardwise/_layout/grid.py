@@ -39,6 +39,11 @@ class Grid:
     def ndim(self) -> int:
         return len(self.shape)
 
+    @property
+    def plain(self) -> Grid:
+        """The grid that users take this one for. Only a pipeline's stages have another."""
+        return self
+
     def axis(self, name: str) -> int:
         if name not in self.names:
             raise ValueError(f"the mesh has no dim {name!r}; use one of {list(self.names)}")

@@ -36,6 +36,15 @@ def restricted(layout: Layout, part: Grid) -> Layout | None:
     return Layout(part, layout.shape, [rename_axes(sharding, axes) for sharding in layout.shardings])
 
 
+def on_equal_grid(tensor: DistTensor, grid: Grid) -> DistTensor:
+    """An alias on `grid`, if that differs from the tensor's own only in being a pipeline's stage. Else the tensor."""
+    spec, have = tensor._spec, tensor._spec.layout
+    if have.grid is grid or have.grid.plain is not grid.plain:
+        return tensor
+    layout = Layout(grid, have.shape, have.shardings, have.partial, have.op, have.idle)
+    return wrap(tensor._local, spec.with_layout(layout), tensor._link)
+
+
 def on_world(tensor: Tensor) -> DistTensor:
     """A plain tensor, as the replicated DistTensor that it counts as. It shares memory and history."""
     return wrap(tensor, Spec.like(tensor, Layout(world_grid(), tensor.shape)))
