@@ -11,12 +11,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend
 
-from shardwise import _internals
 from shardwise._dispatch.planning import spec_of
 from shardwise._layout.layout import Layout
 from shardwise._layout.sharding import axes_of
+from shardwise._ops.attention_tiles import is_fused_on_cuda
 from shardwise._ops.local_kernels import kernel, number_on_all_ranks
 from shardwise._ops.long_attention import sequence_rule
 from shardwise._ops.rng import Draw, current_mode, drawn
@@ -139,7 +138,7 @@ def attention_with_dropout(
 ) -> Tensor:
     """with dropout, each rank applies its shard of the noise; a fused CUDA kernel draws for each shard"""
     args, options = (query, key, value, attn_mask, dropout_p, is_causal), {"scale": scale, "enable_gqa": enable_gqa}
-    is_fused = query.is_cuda and _is_fused(args, options)
+    is_fused = query.is_cuda and is_fused_on_cuda(args, options)
     is_exact = current_mode() == "exact"
     # A compiled program cannot read the generator's state, and the exact noise does not need it.
     draw = None if tracing.current and is_exact and not is_fused else Draw(query.device, by_shard=is_fused)
@@ -157,17 +156,6 @@ def attention_with_dropout(
     kind = "dropout" if dropout_p < 1 else "a constant"
     noise = drawn(spec, query.device, lambda like: drop(like.fill_(1), dropout_p, True), draw=draw, kind=kind)
     return _attend_with_noise(*args, **options, noise=noise)
-
-
-def _is_fused(args: Sequence[Any], options: dict[str, Any]) -> bool:
-    """Whether one device would run a kernel that keeps its random numbers to itself."""
-
-    def stand_in(x: Tensor) -> Tensor:
-        is_cast = torch.is_autocast_enabled("cuda") and x.dtype == torch.float32
-        dtype = torch.get_autocast_dtype("cuda") if is_cast else x.dtype
-        return torch.empty(x.shape[-1:], dtype=dtype, device=x.device).expand(x.shape).requires_grad_(x.requires_grad)
-
-    return bool(_internals.choose_attention(*map_leaves(Tensor, stand_in, args), **options) != SDPBackend.MATH.value)
 
 
 def _is_accepted(args: Sequence[Any], options: dict[str, Any]) -> bool:

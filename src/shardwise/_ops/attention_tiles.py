@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 from shardwise import _internals
 from shardwise._comm import world
+from shardwise._utils.trees import map_leaves
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -33,6 +36,7 @@ class CpuKernel:
 
     def __init__(self, dropout_p: float, scale: float | None) -> None:
         self.dropout_p, self.scale = dropout_p, scale
+        self.stands_in_for_formula = False  # one device would not run a fused kernel on the whole call
 
     def forward(self, tile: Tile) -> tuple[Tensor, Tensor, Any]:
         out, lse = _internals.fused_attention(*tile[:3], 0.0, tile.is_causal, attn_mask=tile.bias, scale=self.scale)
@@ -81,6 +85,17 @@ class EfficientKernel(CpuKernel):
         given = (gradient, *self._operands(tile), out, lse, *seeds, self.dropout_p, [True, True, True, False])
         for_query, *others, _ = _internals.efficient_attention_backward(*given, tile.is_causal, scale=self.scale)
         return for_query, *(other.unflatten(1, (tile.key.shape[1], -1)).sum(2) for other in others)
+
+
+def is_fused_on_cuda(args: Sequence[Any], options: dict[str, Any]) -> bool:
+    """Whether `scaled_dot_product_attention` would give these arguments to a fused kernel. It reads no values."""
+
+    def stand_in(x: Tensor) -> Tensor:
+        is_cast = torch.is_autocast_enabled("cuda") and x.dtype == torch.float32
+        dtype = torch.get_autocast_dtype("cuda") if is_cast else x.dtype
+        return torch.empty(x.shape[-1:], dtype=dtype, device=x.device).expand(x.shape).requires_grad_(x.requires_grad)
+
+    return bool(_internals.choose_attention(*map_leaves(Tensor, stand_in, args), **options) != SDPBackend.MATH.value)
 
 
 def fused_kernel(tile: Tile, dropout_p: float, scale: float | None) -> CpuKernel | None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shardwise._layout import sharding as sharding_
 from shardwise._layout.sharding import Run
-from shardwise._ops.attention_tiles import Tile, fused_kernel
+from shardwise._ops.attention_tiles import Tile, fused_kernel, is_fused_on_cuda
 from shardwise._ops.local_kernels import indices_in
 from shardwise._ops.ring import Ring, RingAttention
 from shardwise._reshard.exchange import Exchange
@@ -95,6 +95,10 @@ class _Division:
         if kernel is not None and len(ring.members) > 1:
             pair = _fetched(self.keys, torch.stack([key, value])).contiguous()
             mask = mask if mask is None else mask[(None,) * (4 - mask.ndim)].expand(-1, -1, -1, self.length)
+            if query.is_cuda and mask is not None and mask.is_floating_point():
+                whole = [x.new_empty(x.shape[3]).expand(*x.shape[:2], self.length, -1) for x in (query, key, value)]
+                whole.append(mask.new_empty(self.length).expand(*mask.shape[:2], self.length, -1))
+                kernel.stands_in_for_formula = not is_fused_on_cuda(whole, options)
             query = query if query.stride(-1) == 1 else query.contiguous()
             out = RingAttention.apply(query, pair, mask, is_causal, ring, kernel)  # type: ignore[no-untyped-call]
         else:

@@ -113,6 +113,10 @@ class _Softmax:
     def log_sum_exp(self) -> Tensor:
         return (self.top + self.weight.log()).masked_fill(self.weight == 0, 0)
 
+    def lost_in_rounding(self) -> Tensor:
+        """The factor for each query's gradient that makes up for what `log_sum_exp` drops beside a huge bias."""
+        return ((self.log_sum_exp() - self.top).exp() / self.weight).masked_fill(self.weight == 0, 1).unsqueeze(-1)
+
 
 class RingAttention(torch.autograd.Function):
     """`own` is the rank's keys and values, stacked. Only its own shards are saved, so backward goes round again."""
@@ -131,14 +135,17 @@ class RingAttention(torch.autograd.Function):
 
         ring.go_round(own, visit)
         out = softmax.out.to(query.dtype)
-        ctx.save_for_backward(query, own, mask, out, softmax.log_sum_exp())
+        # Unlike the formula, fused kernels overrate the gradient of a query whose keys all have a huge bias.
+        factor = softmax.lost_in_rounding() if kernel.stands_in_for_formula else None
+        ctx.save_for_backward(query, own, mask, out, softmax.log_sum_exp(), factor)
         ctx.options = is_causal, ring, kernel
         return out
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (query, own, mask, out, lse), (is_causal, ring, kernel) = ctx.saved_tensors, ctx.options
+        (query, own, mask, out, lse, factor), (is_causal, ring, kernel) = ctx.saved_tensors, ctx.options
+        gradient = gradient if factor is None else (gradient * factor).to(gradient.dtype)
         gradient, states = gradient.contiguous(), iter(ctx.states)
         for_query, for_own = (x.new_zeros(x.shape, dtype=lse.dtype) for x in (query, own))
         returning: list[Callable[[], Tensor]] = []
