@@ -57,7 +57,6 @@ class _Step:
         self.optimizer, self.is_audit = optimizer, count % _STEPS_BETWEEN_AUDITS == 0
         self.site, self.title = site_here(), f"{type(optimizer).__name__}.step"
         self.notes: dict[Ranks, _Notes] = {}
-        self.samples: list[samples.Sample | None] = []
         self._by_identity: dict[int, _Notes] = {}  # hashing thousands of ranks for each parameter would be slow
 
     def of(self, ranks: Ranks) -> _Notes:
@@ -66,7 +65,6 @@ class _Step:
         )
 
     def add_sample(self, notes: _Notes, kind: int, sample: samples.Sample | None, user: str = "") -> None:
-        self.samples.append(sample)
         notes.trail = lineage.with_sample(notes.trail, kind, user or self.title, sample, self.site)
 
     def add_settings(self, notes: _Notes, group: dict[str, Any]) -> None:
@@ -120,7 +118,7 @@ def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
                 step.add_shard(step.of(ranks), parameter)
     for parameter, ranks in replicated:
         step.add_replica(step.of(ranks), local_of(parameter))
-    samples.copy_views(step.samples)
+    samples.copy_views()
     for ranks, notes in step.notes.items():
         lineage.record(ranks, hash(tuple(notes.parts)), notes.trail)
 

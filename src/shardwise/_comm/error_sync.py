@@ -54,3 +54,4 @@ def wait_for_all_ranks(what: str) -> None:
     except RuntimeError as error:
         error.add_note(f"Call {what} on every rank, not under `if rank == 0`.")
         raise
+    late_checks.finish()  # of what that header carried, or each rank would hear of it at another point

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -27,7 +28,7 @@ memory_at: Callable[[int], Any] = (ctypes.c_char * 2**46).from_address
 class Sample:
     """`data` holds the elements' bytes. For a GPU's tensor they are first a tensor there, and `fetch` brings them."""
 
-    __slots__ = ("data", "digest", "dtype", "shape")
+    __slots__ = ("__weakref__", "data", "digest", "dtype", "shape")
 
     def __init__(self, data: bytes | Tensor, dtype: torch.dtype, shape: Sequence[int]) -> None:
         self.data, self.dtype, self.shape = data, dtype, shape
@@ -57,6 +58,9 @@ class Sample:
         return float(torch.where(sizes < limit, sizes, 0).max())
 
 
+_views: weakref.WeakSet[Sample] = weakref.WeakSet()  # those whose data is still a part of a weight on a GPU
+
+
 def looks_uninitialised(values: Tensor) -> bool:
     """Memory from `empty` tends to hold pointers and counts, which read as subnormal floats."""
     if values.dtype not in (torch.float32, torch.float64):
@@ -80,7 +84,10 @@ def take(tensor: Tensor, sizes: tuple[int, int] = OF_AN_OPERAND) -> Sample | Non
     is_small = count <= sizes[0] or (count <= _MOST_INTEGERS and dtype is torch.long)
     step = 1 if is_small else count // sizes[1] | 1  # odd, so that it does not keep to a few columns
     if not tensor.is_cpu:
-        return Sample(_picked(tensor, step, is_weight=sizes is OF_A_WEIGHT), dtype, tensor.shape)
+        sample = Sample(_picked(tensor, step, is_weight=sizes is OF_A_WEIGHT), dtype, tensor.shape)
+        if sizes is OF_A_WEIGHT:
+            _views.add(sample)
+        return sample
     width = dtype.itemsize
     if not tensor.is_contiguous():
         strides = [stride * width for stride in tensor.stride()]
@@ -112,8 +119,11 @@ def _by_kind(samples: Iterable[Sample | None]) -> list[tuple[list[Sample], Tenso
         return [(alike, torch.cat([sample.data for sample in alike])) for alike in kinds.values()]
 
 
-def copy_views(samples: Iterable[Sample | None]) -> None:
-    """For samples of weights or gradients that are about to change, or to be freed."""
+def copy_views() -> None:
+    """Before weights or gradients change, or are freed. Under ZeRO the replicas differ in the middle of a step."""
+    if not (samples := list(_views)):
+        return
+    _views.clear()
     for alike, copies in _by_kind(samples):
         for sample, copy in zip(alike, copies.split([len(sample.data) for sample in alike])):
             sample.data = copy

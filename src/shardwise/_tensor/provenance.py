@@ -359,7 +359,7 @@ def begin(result: DistTensor, source: Tensor | None, verb: str) -> DistTensor:
     if source is not None and lineage.checks_values and samples.is_readable(result._local):
         sizes = samples.OF_A_WEIGHT if isinstance(source, torch.nn.Parameter) else samples.OF_AN_OPERAND
         sample, is_void = samples.take(source, sizes), _written_behind_our_back(result._local)
-        samples.copy_views([sample])
+        samples.copy_views()
         own.trail = with_sample(own.trail, lineage.SOURCE, verb, sample, site_here(), is_void)
     return result
 
