@@ -14,7 +14,7 @@ import shardwise as sw
 from ranks import DIM_NAMES, Pools, RankSession, RemoteTest, Setting
 from shardwise._comm import world
 from shardwise._tensor import pipeline_hooks
-from strict_transport import strict_transport
+from strict_transport import strict_backend
 
 # A test file that uses one of these starts processes, or takes seconds to build a model.
 NOT_PURE = {"architectures", "hub_models", "jobs", "multiprocessing", "runpy", "subprocess", "transformers"}
@@ -86,7 +86,7 @@ def setting(request):
         world.current.backend.stages_through_cpu = False  # take NCCL's branches, though gloo carries the tensors
     with contextlib.ExitStack() as stack:
         if on_cuda and cuda_standin.is_loaded():
-            stack.enter_context(strict_transport())
+            stack.enter_context(strict_backend())
         # A device context is a torch function mode: without one, CPU tests take the path that users take.
         if on_cuda:
             stack.enter_context(torch.device("cuda", torch.cuda.current_device()))

@@ -133,4 +133,4 @@ def test_the_buffers_and_steps_of_a_pipeline_pass(mesh, folder):
         pipeline.step(lambda model, x: model(x)[0].sum(), list(torch.randn(2, 4, 2)))
         optimizer.step()
     sw.save({"model": model, "optimizer": optimizer}, folder)
-    assert_equal(sw.load({"model": build()}, folder)["model"], sw.full_state_dict(model))
+    assert_equal(sw.full_state_dict(sw.load({"model": build()}, folder)["model"]), sw.full_state_dict(model))

@@ -125,6 +125,7 @@ def test_targets_that_meet_the_full_output(mesh):
     with stopped(r"gradient of full\(\)"):
         for _ in range(2):
             (model(torch.ones(2, 6)).full() * (torch.arange(6) + sw.rank())).sum().backward()
+        sw.barrier()  # on a GPU the verdict may come later, and nothing here reads a value
 
 
 @on_mesh(*MESHES)

@@ -9,6 +9,7 @@ Lanes whose name begins with "host" carry CPU tensors, which gloo moves in every
 """
 
 import contextlib
+import copy
 import ctypes
 import zlib
 
@@ -25,6 +26,15 @@ def strict_transport():
     """All ranks enter this together. Tensors are on the CPU, or on the stand-in for a GPU."""
     world.join()
     with patched(world.current, "transport", StrictTransport(world.current.transport, world.current.backend)):
+        yield
+
+
+@contextlib.contextmanager
+def strict_backend():
+    """The same rules where NCCL itself would be: below the checks between ranks, which see a difference first."""
+    world.join()
+    backend = world.current.backend
+    with patched(backend, "start", StrictTransport(inner := copy.copy(backend), inner).start):
         yield
 
 
