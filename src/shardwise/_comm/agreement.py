@@ -16,9 +16,12 @@ from torch import Tensor
 
 from shardwise import _internals
 from shardwise._comm import lanes, late_checks, lineage, store, verdicts, waits, world
+from shardwise._comm.backend import Backend
+from shardwise._comm.forecast import HeadStart
 from shardwise._comm.lanes import Lane
 from shardwise._comm.lineage import Fact
 from shardwise._comm.shm.slots import Slots
+from shardwise._comm.sockets import Sockets
 from shardwise._comm.transport import (
     DESCRIPTION,
     DIGEST,
@@ -27,6 +30,7 @@ from shardwise._comm.transport import (
     FACTS,
     GENERATOR,
     HEADER,
+    STARTED,
     THREADS,
     Collective,
     Ranks,
@@ -70,9 +74,8 @@ class Disagreement(RuntimeError):
 class _Seal:
     """A collective's header, and what is needed to judge it."""
 
-    def __init__(self, collective: Collective, buffers: Sequence[Tensor], lane: Lane) -> None:
-        self.collective, self.lane = collective, lane
-        self.description = _description(collective, buffers)
+    def __init__(self, collective: Collective, description: int, lane: Lane, flags: int = 0) -> None:
+        self.collective, self.description, self.lane = collective, description, lane
         histories = [] if collective.is_bare else lane.histories()
         # A sum, as ranks may have begun their histories in other orders.
         self.digest = sum([history.digest >> 8 for history in histories])
@@ -84,7 +87,7 @@ class _Seal:
         self.nodes, self.has_gaps = lineage.unseen(trails, lane.bit)
         self.facts: list[Fact] = [node[1] for node in self.nodes if node[1] is not None]
         state = digest_of(usual_generator()) if lineage.checks_values else 0
-        flags = DRIFT * (lane.has_drifted and not lane.must_mend) + THREADS * lane.is_contended
+        flags += DRIFT * (lane.has_drifted and not lane.must_mend) + THREADS * lane.is_contended
         keys = hash(tuple([fact[0] for fact in self.facts]))
         self.header = HEADER.pack(self.description, hash(self.digest), keys, state, flags)
 
@@ -120,7 +123,7 @@ class _Seal:
 
 
 class Agreeing(Transport):
-    def __init__(self, backend: Transport) -> None:
+    def __init__(self, backend: Backend) -> None:
         self.backend, self._lanes = backend, lanes.current()
 
     def start(self, collective: Collective, buffers: Sequence[Tensor]) -> Work:
@@ -149,13 +152,38 @@ class Agreeing(Transport):
             lane.lock.release()
 
     def _start_sealed(self, collective: Collective, buffers: Sequence[Tensor], lane: Lane) -> Work:
-        link, seal = lane.link, _Seal(collective, buffers, lane)
+        link, description = lane.link, _description(collective, buffers)
         if buffers and buffers[0].is_cpu and isinstance(link, Slots):
-            link.run(collective, buffers, seal)
+            link.run(collective, buffers, _Seal(collective, description, lane))
             return DONE
-        # First, since gloo aborts on a message of the wrong size, and NCCL's stream could never be used again.
-        seal.judge(link.exchange(seal.header))
-        return self.backend.start(collective, buffers) if buffers else DONE
+        if isinstance(link, Sockets) and lane.forecast.foresees(description):
+            work = self._start_beside_header(collective, buffers, description, lane, link)
+        else:
+            # First, since gloo aborts on a message of the wrong size, and NCCL's stream could never be used again.
+            seal = _Seal(collective, description, lane)
+            differences = link.exchange(seal.header)
+            if differences & STARTED:
+                lane.forecast.match(self.backend)
+            seal.judge(differences)
+            work = self.backend.start(collective, buffers) if buffers else DONE
+        lane.forecast.learn(description, collective, buffers)
+        return work
+
+    def _start_beside_header(
+        self, collective: Collective, buffers: Sequence[Tensor], description: int, lane: Lane, link: Sockets
+    ) -> Work:
+        early = HeadStart(self.backend, collective, buffers)
+        try:
+            seal = _Seal(collective, description, lane, STARTED)
+            seal.judge(link.exchange(seal.header, early.wait_a_moment))
+        except Disagreement:
+            early.undo()
+            raise
+        except BaseException:
+            early.abandon()
+            raise
+        work: Work = early.work
+        return work
 
     def _start_one_way(self, collective: Collective, tensor: Tensor, lane: Lane) -> Work:
         """The other end may be far ahead or behind, so these have labels of their own in place of headers."""

@@ -8,6 +8,7 @@ import threading
 import weakref
 
 from shardwise._comm import lineage, store, verdicts, waits, world
+from shardwise._comm.forecast import Forecast
 from shardwise._comm.lineage import Lineage
 from shardwise._comm.shm.pipe import Pipe
 from shardwise._comm.shm.slots import Slots
@@ -27,6 +28,7 @@ class Lane:
         self.number, self._reached = 0, waits.reached()
         self.is_broken = False  # a collective was left halfway
         self.is_contended = False
+        self.forecast = Forecast()
         self.generators_differ, self.draws = False, 0
         # This rank may learn of a drift late, and `must_mend` once all ranks know.
         self.has_drifted = self.must_mend = self.is_mended = False

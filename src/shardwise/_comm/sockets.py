@@ -11,6 +11,7 @@ import secrets
 import socket
 import struct
 import threading
+from collections.abc import Callable
 
 import psutil
 
@@ -98,13 +99,16 @@ class Sockets:
         outgoing = [(rank, _call(rank, name)) for rank in targets]
         self._rounds = list(zip(outgoing, [(rank, listener.call_from(rank, name)) for rank in sources]))
 
-    def exchange(self, header: bytes) -> int:
+    def exchange(self, header: bytes, meanwhile: Callable[[], bool] | None = None) -> int:
+        """`meanwhile` is an attempt to wait for something else, once no other rank needs more of this one."""
         found = 0
         for (target, outgoing), (source, incoming) in self._rounds:
             try:
                 outgoing.sendall(_MESSAGE.pack(header, found))
             except ConnectionError:
                 raise waits.lost(target) from None
+            if meanwhile is not None and incoming is self._rounds[-1][1][1]:
+                waits.until(meanwhile)
             theirs, known = _MESSAGE.unpack(_receive(incoming, source))
             found |= known | differences(header, theirs)
         return found

@@ -59,7 +59,7 @@ class Transport(abc.ABC):
 
 # A header has a field for each of the first four, and a transport reports those in which ranks differ.
 # The others are flags, which it reports if any rank has raised them.
-DESCRIPTION, DIGEST, FACTS, GENERATOR, DRIFT, THREADS = (1 << place for place in range(6))
+DESCRIPTION, DIGEST, FACTS, GENERATOR, DRIFT, THREADS, STARTED = (1 << place for place in range(7))
 HEADER = struct.Struct("<5q")
 
 
