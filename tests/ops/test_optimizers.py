@@ -124,3 +124,19 @@ def test_all_ranks_skip_the_step_in_which_one_overflows(mesh, device, fused):
         return parameters, scales
 
     same_as_one_device(mesh, program)
+
+
+@on_mesh((2,))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
+@pytest.mark.parametrize("options", [{}, {"amsgrad": True, "maximize": True}, {"weight_decay": 0.1}])
+def test_adam_gives_one_devices_bits_for_small_and_large_shards(mesh, dtype, options):
+    plain = [torch.randn(rows, 128, dtype=dtype, requires_grad=True) for rows in (2, 512, 4)]
+    sharded = [sw.shard_tensor(weight.detach().clone(), mesh, ["x", None], requires_grad=True) for weight in plain]
+    optimizers = [torch.optim.Adam(weights, 0.1, **options) for weights in (plain, sharded)]
+    for _ in range(3):
+        for weight, other in zip(plain, sharded):
+            weight.grad = torch.randn_like(weight)
+            other.grad = sw.shard_tensor(weight.grad.clone(), mesh, ["x", None])
+        for optimizer in optimizers:
+            optimizer.step()
+    assert all(torch.equal(weight, other.full()) for weight, other in zip(plain, sharded))
