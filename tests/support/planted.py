@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import shardwise as sw
+from shardwise._comm import world
 
 STEPS = 6
 PLANTS = """
@@ -25,6 +26,7 @@ class Program:
         self.dropout, self.activation = choose.choice([0, 0.25]), choose.choice([nn.Tanh, nn.GELU, nn.Softsign])
         self.optimizer = choose.choice([torch.optim.SGD, torch.optim.AdamW, torch.optim.RMSprop])
         self.rows, self.clips, self.logs = choose.choice([4, 5]), choose.random() < 0.3, choose.random() < 0.5
+        self.forgets = choose.random() < 0.3
 
     def __repr__(self):
         return f"Program({vars(self)})"
@@ -50,6 +52,8 @@ class Program:
 
         for step in range(STEPS):
             plant = self.plant if differs and step == self.step else None
+            if self.forgets and sw.rank() == self.culprit:  # as a rank whose cache is full does
+                world.current.plans.clear()
             if plant == "own_seed":
                 torch.manual_seed(1)
             if plant == "extra_draw":

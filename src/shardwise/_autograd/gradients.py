@@ -39,6 +39,9 @@ def local_gradient(gradient: Tensor, of: Spec) -> Tensor:
 
 
 def get_grad(tensor: DistTensor) -> Tensor | None:
+    known = tensor._wrapped_grad
+    if known is not None and known._local is tensor._local.grad:  # an optimizer asks several times
+        return known
     tensor = unsharded.sharded_form(tensor)
     shard, known = tensor._local.grad, tensor._wrapped_grad
     if shard is None:

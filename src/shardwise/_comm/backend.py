@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -72,11 +73,16 @@ class _Batch(list[Work]):
             work.wait()
 
 
+@functools.cache
+def _options_of(op: str, is_async: bool) -> dist.AllreduceOptions:
+    options = dist.AllreduceOptions()
+    options.reduceOp, options.asyncOp = _REDUCE_OPS[op], is_async  # type: ignore[assignment]
+    return options
+
+
 def _all_reduce(collective: Collective, group: dist.ProcessGroup, tensor: Tensor) -> Any:
     """Calls the group itself: the checks of `dist.all_reduce` cost a tenth of a small all-reduce."""
-    options = dist.AllreduceOptions()
-    options.reduceOp, options.asyncOp = _REDUCE_OPS[collective.op], collective.is_async  # type: ignore[assignment]
-    return group.allreduce([tensor], options)
+    return group.allreduce([tensor], _options_of(collective.op, collective.is_async))
 
 
 def _send_recv(collective: Collective, group: dist.ProcessGroup, arriving: Tensor, leaving: Tensor) -> Work:

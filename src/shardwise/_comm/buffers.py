@@ -28,7 +28,7 @@ def movable(flat: Tensor) -> Tensor:
 def reducible(tensor: Tensor, op: str) -> Tensor:
     """What the backend is to reduce, for `restored` to turn into the result. It is contiguous, and may be a copy."""
     if op == "sum" and tensor.dtype in _NATIVE:
-        return tensor.resolve_neg().contiguous()
+        return tensor if tensor.is_contiguous() and not tensor.is_neg() else packed(tensor)
     if tensor.is_complex():
         if op in ("max", "min"):
             raise ValueError(f"complex numbers have no {op}; reduce their real parts or their magnitudes")

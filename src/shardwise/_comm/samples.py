@@ -78,7 +78,12 @@ def is_readable(tensor: Tensor) -> bool:
 
 def take(tensor: Tensor, sizes: tuple[int, int] = OF_AN_OPERAND) -> Sample | None:
     """None for a tensor without ordinary values."""
-    if not is_readable(tensor) or not (count := tensor.numel()) or not (address := tensor.data_ptr()):
+    return read(tensor, sizes) if is_readable(tensor) else None
+
+
+def read(tensor: Tensor, sizes: tuple[int, int] = OF_AN_OPERAND) -> Sample | None:
+    """For a tensor that is readable, or on `meta`."""
+    if not (count := tensor.numel()) or not (address := tensor.data_ptr()):
         return None
     dtype = tensor.dtype
     is_small = count <= sizes[0] or (count <= _MOST_INTEGERS and dtype is torch.long)

@@ -20,6 +20,10 @@ from shardwise._tensor.dist_tensor import DistTensor
 from shardwise._tensor.links import ensure_reduced
 
 
+def _clear_grad(tensor: DistTensor) -> None:
+    gradients.set_grad(tensor, None)
+
+
 class _Methods(DistTensor):
     """Never instantiated: `bind` hands its members to DistTensor."""
 
@@ -65,19 +69,7 @@ class _Methods(DistTensor):
             return self
         return dispatch.dispatch(Tensor.contiguous, (self, *args), kwargs)
 
-    @property
-    def grad(self) -> Tensor | None:
-        return gradients.get_grad(self)
-
-    @grad.setter
-    def grad(self, value: Tensor | None) -> None:
-        gradients.set_grad(self, value)
-
-    @grad.deleter
-    def grad(self) -> None:
-        gradients.set_grad(self, None)
-
-    _grad = grad
+    grad = _grad = property(gradients.get_grad, gradients.set_grad, _clear_grad)  # type: ignore[assignment]
 
     def backward(
         self, gradient: Any = None, retain_graph: Any = None, create_graph: bool = False, inputs: Any = None

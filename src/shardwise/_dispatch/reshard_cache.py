@@ -49,7 +49,7 @@ def resharded(source: Tensor, shard: Tensor, reshard: Reshard) -> Tensor:
     stamp = (stamp_of(shard), needs_gradient, _internals.current_graph_task(), torch.is_inference_mode_enabled())
     cache: Any = getattr(source, "_resharded", None) if is_distributed else _of_plain_tensors.get(source)
     if cache is None or cache[0] != stamp or not (is_distributed or _still_aliases(shard, cache[1])):
-        cache = (stamp, Copies(shard) if is_distributed else {})
+        cache = (stamp, Copies() if is_distributed else {})
         if isinstance(source, DistTensor):
             source._resharded = cache
         else:
@@ -58,6 +58,8 @@ def resharded(source: Tensor, shard: Tensor, reshard: Reshard) -> Tensor:
     copy: Tensor | None = cache[1].get(key)
     if copy is None:
         copy = cache[1][key] = reshard(shard)
+        if not reshard.forward.is_empty:
+            cache[1].free_at_next_write(shard)
     return copy
 
 

@@ -73,11 +73,11 @@ class Results:
         self._summing = [my_peers(self.grid, out.partial) if out.partial else None for out in inference.outputs]
         self.are_complete = not any(self._summing)
         # The dtype, strides and shape of the last lone result that needed nothing but wrapping, and its spec.
-        self._usual: tuple[Any, Any, Any, Any] = (None, None, None, None)
+        self.usual: tuple[Any, Any, Any, Any] = (None, None, None, None)
 
     def wrap_usual(self, result: Any) -> DistTensor | None:
         """For a result that is none of the operands. None if it is not like the last."""
-        dtype, strides, shape, spec = self._usual
+        dtype, strides, shape, spec = self.usual
         if type(result) is Tensor and result.dtype is dtype and result.stride() == strides and result.shape == shape:
             return wrap(result, spec) if self.are_complete else self._partial(result, spec, 0)
         return None
@@ -137,7 +137,7 @@ class Results:
             shard = in_order(shard, spec.order)
         # A user's op may alias an input in one call and not in the next.
         if result is shard and not (self.op.has_user_rule or (output.partial and self._is_urgent(shard))):
-            self._usual = (shard.dtype, shard.stride(), shard.shape, spec)
+            self.usual = (shard.dtype, shard.stride(), shard.shape, spec)
         return self._partial(shard, spec, term) if output.partial else wrap(shard, spec)
 
     def _is_urgent(self, partial: Tensor) -> bool:

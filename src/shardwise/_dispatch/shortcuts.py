@@ -16,9 +16,34 @@ from shardwise._dispatch.rule_plan import RulePlan
 from shardwise._rules.call import Call, Op, OpPlan
 from shardwise._tensor.dist_tensor import DistTensor, local_of, wrap
 from shardwise._tensor.links import count_write
+from shardwise._tensor.spec import Spec
 
 Arguments = Sequence[Any]
 Keywords = dict[str, Any]
+
+
+class Direct:
+    """A plan that only calls its kernel on the shards, and wraps one result: as a `view` with that spec, or anew."""
+
+    __slots__ = ("kernel", "needs_constants", "results", "view")
+
+    def __init__(self, plan: RulePlan, view: Spec | None) -> None:
+        self.kernel, self.results, self.view = plan.kernel, plan.results, view
+        self.needs_constants = bool(plan.reshards)  # of plain operands, which have work only if they require grad
+
+    def finish(self, call: Call, result: Any) -> Any:
+        """For a result that is not like the last."""
+        shards = list(map(local_of, call.tensors))
+        return call.tensors[0] if result is shards[0] else self.results.wrap(call, shards, {}, result)
+
+
+def direct(plan: RulePlan, call: Call, result: Any) -> Direct | None:
+    """For a plan that has a shortcut."""
+    if plan.written or type(result) is not DistTensor or not (plan.rule.is_view or plan.results.are_complete):
+        return None
+    if any(type(call.tensors[at]) is DistTensor or not each.forward.is_empty for at, each in plan.reshards.items()):
+        return None
+    return Direct(plan, result._spec if plan.rule.is_view else None)
 
 
 def choose(plan: RulePlan, call: Call, result: Any) -> OpPlan | None:

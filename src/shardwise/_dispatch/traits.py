@@ -35,6 +35,11 @@ def is_query(op: Op) -> bool:
     return op.handler in table.queries
 
 
+def cannot_draw(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """For an op that may."""
+    return op.spelling.key == "scaled_dot_product_attention" and not (any(args[4:5]) or kwargs.get("dropout_p"))
+
+
 def unread(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors whose values a call may never look at."""
     ignores_input = op.spelling.key in _SCALED_BY_BETA and kwargs.get("beta") == 0

@@ -81,7 +81,7 @@ def group_of(row: Sequence[Tensor], shared: Sequence[Tensor]) -> object:
     """Items of one group need no reshard: their mesh, None for plain ones, or MIXED."""
     first = row[0]
     spec = first._spec if type(first) is DistTensor else None
-    for tensor in (*row, *shared):
+    for tensor in (*row, *shared) if shared else row:
         if type(tensor) is DistTensor:
             if tensor._link is not None:
                 return MIXED

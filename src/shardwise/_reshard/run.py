@@ -36,10 +36,10 @@ def _peer_ranks(grid: Grid, coordinate: Coordinate, axes: tuple[int, ...]) -> co
 
 def in_order(tensor: Tensor, order: Order | None, copy: bool = False) -> Tensor:
     """`tensor`, or a differentiable copy of it, dense in `order`."""
+    if order is None or list(order) == sorted(order):
+        return tensor.clone(memory_format=torch.contiguous_format) if copy or not tensor.is_contiguous() else tensor
     if not copy and is_dense(tensor.shape, tensor.stride(), order):
         return tensor
-    if order is None or list(order) == sorted(order):
-        return tensor.clone(memory_format=torch.contiguous_format)
     return as_new(tensor.new_empty_strided(tensor.shape, dense_strides(tensor.shape, order)).copy_(tensor))
 
 

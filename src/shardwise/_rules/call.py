@@ -16,10 +16,13 @@ from shardwise._utils.trees import leaves, replace_leaves
 class Op:
     """What is known about a torch function before its arguments are seen."""
 
-    traits: Any = None  # for the lineage of its results; dispatch sets them
+    # Dispatch sets these: what the lineage of its results has to know, and the function that runs its calls.
+    traits: Any = None
+    entry: Callable[..., Any]
 
     def __init__(self, func: Callable[..., Any]) -> None:
         self.func = func
+        self.forms: set[object] = set()  # of the calls for which `entry` has code of its own
         self.spelling = spelling_of(func)
         self.title = self.spelling.title
         entries = table.entries_of(self.spelling.key)

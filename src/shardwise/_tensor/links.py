@@ -34,11 +34,12 @@ def count_write(shard: Tensor) -> None:
 
 
 class Copies(dict[object, Tensor]):
-    """Resharded copies of a shard, which its next write frees. Its storage does not keep them alive."""
+    """Resharded copies of a shard, by their layouts."""
 
     __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[assignment]
 
-    def __init__(self, shard: Tensor) -> None:
+    def free_at_next_write(self, shard: Tensor) -> None:
+        """The shard's storage does not keep them alive."""
         vars(shard.untyped_storage()).setdefault("shardwise_copies", weakref.WeakSet()).add(self)
 
 

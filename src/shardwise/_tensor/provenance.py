@@ -23,7 +23,6 @@ from shardwise._comm.lineage import (
     WEIGHT,
     Lineage,
     Node,
-    extended,
     joined,
     running,
     with_number,
@@ -54,11 +53,9 @@ class Traits:
     written: Callable[[Sequence[Any], Keywords], list[Tensor]] | None = None
     always_writes: bool = True  # or only with a keyword such as `out=`
     overwrites: bool = False
-    is_simple: bool = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
         self.mark = self.mark or lineage.mark_of(self.title)
-        self.is_simple = self.reads_options and not (self.draws or (self.written and self.always_writes))
 
 
 _calls = world.local(collections.Counter[int])
@@ -100,26 +97,38 @@ def follow(traits: Traits, run: Callable[..., Any], args: Sequence[Any], kwargs:
     outer = running.lineage
     if not (outer is None or outer.is_open) or not world.current.keeps_lineages:
         return run(*given)
-    written: Sequence[Tensor] = ()
-    if traits.written is not None and (traits.always_writes or (kwargs and not _SWITCHES.isdisjoint(kwargs))):
-        written = traits.written(args, kwargs or {})
-    own, parts = Lineage(), [traits.mark]
-    plain = _read(traits, args, own, parts, written, None)
-    if kwargs:
-        read = [kwargs[name] for name in sorted(kwargs) if name not in ("device", "out")]
-        plain = _read(traits, read, own, parts, written, plain)
-        for destination in leaves(DistTensor, kwargs["out"]) if "out" in kwargs else ():
-            _read(_ASSIGNING, (destination,), own, parts, (destination,), None)  # what it held does not count
-    if own.grid is _SEVERAL_MESHES:  # only a mesh's own ranks know its tensors' lineages
-        return _run_across_meshes(run, given)
-    own.digest, own.title = hash(tuple(parts)), traits.title
-    if plain:
-        own.trail = _with_plain_operands(traits, plain, own)
+    written = written_by(traits, args, kwargs)
+    found = _Reading(traits, args, kwargs, written)
+    if found.grid is _SEVERAL_MESHES:  # only a mesh's own ranks know its tensors' lineages
+        with lineage.untracked():
+            return run(*given)
+    own = Lineage(hash((hash(tuple(found.options)), *found.digests)), found.trail, found.grid, traits.title)
+    if found.plain:
+        _sample_operands(own, found.plain)
     running.lineage = own
     try:
         result = _drawing(traits, own, args, kwargs, run, given) if traits.draws else run(*given)
     finally:
         running.lineage = outer
+    conclude(traits, own, result, args, kwargs, written)
+    return result
+
+
+def written_by(traits: Traits, args: Sequence[Any], kwargs: Keywords | None) -> Sequence[Tensor]:
+    if traits.written is not None and (traits.always_writes or (kwargs and not _SWITCHES.isdisjoint(kwargs))):
+        return traits.written(args, kwargs or {})
+    return ()
+
+
+def mark_of_options(traits: Traits, args: Sequence[Any], kwargs: Keywords) -> int:
+    """The part of a result's digest that does not come from its operands' digests."""
+    return hash(tuple(_Reading(traits, args, kwargs, ()).options))
+
+
+def conclude(
+    traits: Traits, own: Lineage, result: Any, args: Sequence[Any], kwargs: Keywords | None, written: Sequence[Tensor]
+) -> None:
+    """Pass an op's lineage on to what it has written and returned."""
     for tensor in written:
         if type(tensor) is DistTensor:
             _write(tensor, own)
@@ -128,50 +137,6 @@ def follow(traits: Traits, run: Callable[..., Any], args: Sequence[Any], kwargs:
             _hand_on(traits, own, result, args, kwargs, written)
     elif result is not None and not (written and traits.always_writes):
         _hand_on_each(traits, own, result, args, kwargs, written)
-    return result
-
-
-def follow_simple(op: Any, run: Callable[..., Any], args: Sequence[Any]) -> Any:
-    """`follow` for the usual op: no keywords, writes or draws, and only DistTensors, numbers and None as arguments.
-
-    It gives the same lineage as `follow`, to which it leaves all other calls, at half the cost.
-    """
-    outer, traits = running.lineage, op.traits
-    if not (outer is None or outer.is_open) or not world.current.keeps_lineages:
-        return run(op, args, None)
-    parts, trail, grid = [traits.mark], None, None
-    for value in args:
-        kind = type(value)
-        if kind is DistTensor and (grid is None or value._spec.layout.grid is grid):
-            grid, theirs = value._spec.layout.grid, value._lineage
-            if theirs is not None:
-                if (base := theirs.base) is not None:
-                    parts.append(base.digest)
-                    if base.trail and base.trail is not trail:
-                        trail = extended(trail, None, base.trail) if trail else base.trail
-                parts.append(theirs.digest)
-                if theirs.trail and theirs.trail is not trail:
-                    trail = extended(trail, None, theirs.trail) if trail else theirs.trail
-        elif kind is int and not traits.integers_are_values:
-            parts.append(2 * value)
-        elif kind is float or kind is int:
-            if lineage.checks_values:
-                trail = with_number(trail, NUMBER, traits.title, value, site_here(3))
-        elif value is not None:
-            return follow(traits, run, args, None, op, args, None)
-    own = running.lineage = Lineage(hash(tuple(parts)), trail, grid, traits.title)
-    try:
-        result = run(op, args, None)
-    finally:
-        running.lineage = outer
-    if type(result) is not DistTensor:
-        _hand_on_each(traits, own, result, args, None, ())
-    elif result is not args[0] and result._spec.layout.grid is grid:
-        result._lineage = own
-        if traits.may_view and type(args[0]) is DistTensor:
-            source = args[0]._lineage or lineage_of(args[0])
-            own.base = source.base or source
-    return result
 
 
 def _hand_on_each(
@@ -185,59 +150,58 @@ def _hand_on_each(
 
 
 _SEVERAL_MESHES: Any = object()
+_NOTHING = Lineage()
 
 
-def _run_across_meshes(run: Callable[..., Any], given: Sequence[Any]) -> Any:
-    with lineage.untracked():
-        return run(*given)
+class _Reading:
+    """What an op's arguments add to its lineage."""
 
+    __slots__ = ("digests", "grid", "options", "plain", "trail")
 
-def _read(
-    traits: Traits,
-    values: Iterable[Any],
-    own: Lineage,
-    parts: list[int],
-    written: Sequence[Tensor],
-    plain: list[Tensor] | None,
-) -> list[Tensor] | None:
-    """Add what makes up the digest to `parts`, and the trails and numbers to `own`. Returns the plain operands."""
-    for value in values:
-        kind = type(value)
-        if kind is DistTensor:
-            grid, theirs = value._spec.layout.grid, value._lineage
-            if own.grid is not grid:
-                own.grid = grid if own.grid is None else _SEVERAL_MESHES
-            if theirs is None:
-                continue
-            if theirs.base is not None:
-                parts.append(theirs.base.digest)
-                if theirs.base.trail:
-                    own.trail = joined(own.trail, theirs.base.trail)
-            elif written and traits.overwrites and value is written[0]:
-                continue
-            parts.append(theirs.digest)
-            if theirs.trail:
-                own.trail = joined(own.trail, theirs.trail) if own.trail else theirs.trail
-        elif kind is int and not traits.integers_are_values:
-            if traits.reads_options:
-                parts.append(2 * value)  # -1 has the hash of -2
-        elif kind is float or kind is int:
-            if lineage.checks_values:
-                own.trail = with_number(own.trail, NUMBER, traits.title, value, site_here(3))
-        elif kind is tuple or kind is list:
-            plain = _read(traits, value, own, parts, written, plain)
-        elif kind is bool:
-            parts.append(value)
-        elif value is None:
-            pass
-        elif kind is torch.dtype or (kind is str and traits.reads_options):
-            parts.append(_mark_of(value))
-        elif isinstance(value, Tensor):
-            if traits.reads_plain_tensors and not (written and any(value is other for other in written)):
-                plain = [value] if plain is None else [*plain, value]
-        else:
-            plain = _read(traits, _parts_of(value), own, parts, written, plain)
-    return plain
+    def __init__(self, traits: Traits, args: Sequence[Any], kwargs: Keywords | None, written: Sequence[Tensor]) -> None:
+        self.options = [traits.mark]
+        self.digests: list[int] = []
+        self.plain: list[Tensor] = []
+        self.trail: Node | None = None
+        self.grid: Grid | None = None
+        self._read(traits, args, written)
+        if kwargs:
+            self._read(traits, [value for name, value in kwargs.items() if name not in ("device", "out")], written)
+            for destination in leaves(DistTensor, kwargs["out"]) if "out" in kwargs else ():
+                self._read(_ASSIGNING, (destination,), (destination,))  # what it held does not count
+
+    def _read(self, traits: Traits, values: Iterable[Any], written: Sequence[Tensor]) -> None:
+        for value in values:
+            kind = type(value)
+            if kind is DistTensor:
+                grid, theirs = value._spec.layout.grid, value._lineage or _NOTHING
+                if self.grid is not grid:
+                    self.grid = grid if self.grid is None else _SEVERAL_MESHES
+                if theirs.base is not None:
+                    self.digests.append(theirs.digest + theirs.base.digest)
+                    self.trail = joined(joined(self.trail, theirs.base.trail), theirs.trail)
+                elif not (written and traits.overwrites and value is written[0]):
+                    self.digests.append(theirs.digest)
+                    self.trail = joined(self.trail, theirs.trail)
+            elif kind is int and not traits.integers_are_values:
+                if traits.reads_options:
+                    self.options.append(2 * value)  # -1 has the hash of -2
+            elif kind is float or kind is int:
+                if lineage.checks_values:
+                    self.trail = with_number(self.trail, NUMBER, traits.title, value, site_here(3))
+            elif kind is tuple or kind is list:
+                self._read(traits, value, written)
+            elif kind is bool:
+                self.options.append(value)
+            elif value is None:
+                pass
+            elif kind is torch.dtype or (kind is str and traits.reads_options):
+                self.options.append(_mark_of(value))
+            elif isinstance(value, Tensor):
+                if traits.reads_plain_tensors and not (written and any(value is other for other in written)):
+                    self.plain.append(value)
+            else:
+                self._read(traits, _parts_of(value), written)
 
 
 def _parts_of(value: Any) -> Iterable[Any]:
@@ -257,21 +221,27 @@ def grid_met_by(parameter: Tensor) -> Grid | None:
     return getattr(parameter.untyped_storage(), "shardwise_grid", None) if parameter.layout is torch.strided else None
 
 
-def _with_plain_operands(traits: Traits, plain: list[Tensor], own: Lineage) -> Node | None:
-    trail, grid = own.trail, own.grid
+def _sample_operands(own: Lineage, plain: list[Tensor]) -> None:
+    grid = own.grid
     if not lineage.checks_values or grid is None or grid.coordinate(world.rank()) is None:
-        return trail
+        return
     site = site_here(3)
-    for tensor in plain:
-        if type(tensor) is not torch.nn.Parameter:
-            trail = with_sample(trail, OPERAND, traits.title, samples.take(tensor), site)
-            continue
-        trail = with_sample(trail, WEIGHT, traits.title, samples.take(tensor, samples.OF_A_WEIGHT), site)
-        known = grid_met_by(tensor)
-        if known is not grid and samples.is_readable(tensor) and len(grid.ranks) >= len(known.ranks if known else ()):
-            # An attribute of the tensor would follow it into pickles, and a weak reference keep it from being swapped.
-            tensor.untyped_storage().shardwise_grid = grid  # type: ignore[attr-defined]
-    return trail
+    for tensor in filter(samples.is_readable, plain):
+        if type(tensor) is torch.nn.Parameter:
+            own.trail = with_weight(own.trail, tensor, grid, own.title, site)
+        else:
+            own.trail = with_sample(own.trail, OPERAND, own.title, samples.read(tensor), site)
+
+
+def with_weight(trail: Node | None, parameter: Tensor, grid: Grid, user: str, site: callsite.Site) -> Node | None:
+    """For a plain parameter that meets the tensors of `grid`."""
+    sample = samples.read(parameter, samples.OF_A_WEIGHT)
+    # An attribute of the tensor would follow it into pickles, and a weak reference keep it from being swapped.
+    notes = vars(parameter.untyped_storage())
+    known = notes.get("shardwise_grid")
+    if known is not grid and not parameter.is_meta and len(grid.ranks) >= len(known.ranks if known else ()):
+        notes["shardwise_grid"] = grid
+    return with_sample(trail, WEIGHT, user, sample, site)
 
 
 def _drawing(
