@@ -1,5 +1,7 @@
 """Experts, rings and halos under torch.compile."""
 
+import importlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -57,5 +59,45 @@ def test_tokens_travel_to_their_experts_between_compiled_parts(mesh, backend):
         found, _, kinds = with_gradients(block, x, block.parameters(), backend=backend)
         assert (kinds.count("all_to_all"), kinds.count("all_gather")) == ((4, 1) if kinds else (0, 0))
         return found
+
+    same_as_one_device(mesh, program, **CLOSE)
+
+
+def expert_layer(x, keys, weight, bias, ends=None):
+    sorted_keys, order = keys.flatten().sort()
+    ends = sorted_keys.float().histc(3, 0, 2).cumsum(0, dtype=torch.int32) if ends is None else ends
+    rows = torch.ops.transformers.grouped_mm_fallback(x[order // 2], weight, ends) + bias[sorted_keys]
+    return torch.empty_like(rows).index_copy_(0, order, rows.tanh())
+
+
+@on_mesh((2,), seconds=400)
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("ends", [None, pytest.param([3, 3, 10], marks=pytest.mark.slow)], ids=["counted", "arbitrary"])
+def test_replicated_experts_are_part_of_the_graph(mesh, backend, ends):
+    importlib.import_module("transformers.integrations.moe")
+
+    def program(put):
+        x, keys = put(torch.randn(5, 4), "x", requires_grad=True), put(torch.randint(3, (5, 2)), "x")
+        weights = torch.randn(3, 4, 4, requires_grad=True), torch.randn(3, 4, requires_grad=True)
+        given = ends and torch.tensor(ends, dtype=torch.int32)
+        layer = lambda x: expert_layer(x, keys, *weights, given)  # noqa: E731
+        found, eager, kinds = with_gradients(layer, x, weights, fullgraph=True, backend=backend)
+        assert not eager and kinds.count("all_gather") <= 1 and "all_to_all" not in kinds
+        return found
+
+    same_as_one_device(mesh, program, **CLOSE)
+
+
+@pytest.mark.slow
+@on_mesh((2,), seconds=400)
+def test_other_uses_of_sorted_rows(mesh):
+    def program(put):
+        x, keys = put(torch.randn(7, 4), "x", requires_grad=True), put(torch.randint(3, (7,)), "x")
+
+        def function(x):
+            rows = x[keys.argsort(stable=True)]
+            return rows.sin().cumsum(0) + rows.flip(0), x[keys.sort(stable=True).indices].cos()
+
+        return with_gradients(lambda x: torch.cat(function(x)), x)[0], with_gradients(lambda x: function(x)[1], x)[0]
 
     same_as_one_device(mesh, program, **CLOSE)

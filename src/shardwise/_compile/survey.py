@@ -55,6 +55,10 @@ def stand_in(shard: Tensor) -> Tensor:
     return fake if shard.is_leaf else _internals.with_history(fake)
 
 
+def _is_routed(value: Any) -> bool:
+    return any(tensor._link is not None and tensor._link.planner is not None for tensor in leaves(DistTensor, value))
+
+
 def _why_not(value: Any) -> str | None:
     if not isinstance(value, Tensor):
         return "it takes a list of tensors from an eager op" if leaves(Tensor, value) else None
@@ -63,7 +67,7 @@ def _why_not(value: Any) -> str | None:
         return "an operand is no ordinary tensor on this rank"
     if not sub_mesh.is_strided(shard) or shard.is_conj() or shard.is_neg():
         return "an operand is sparse, nested or lazily conjugated"
-    if type(value) is DistTensor and value._link is not None and getattr(value._link, "planner", None) is not None:
+    if _is_routed(value):
         return "the sizes of an operand's shards depend on data"
     return None
 
@@ -80,6 +84,7 @@ class Survey:
         self.lifted: dict[tuple[int, Any], Tensor] = {}
         self.lifted_bytes, self.most_bytes = 0, max(buckets.BUCKET_BYTES, gradient_bytes // _MOST_PARTS)
         self.makers: dict[Any, int] = {}  # the index of the node that made each link
+        self.routed: set[Node] = set()  # the living values of whose shards the sizes may depend on data
         self.fingerprint = Fingerprint()
         self.tracks_gradients = torch.is_grad_enabled()
         session.lift = self._lift
@@ -89,12 +94,15 @@ class Survey:
         start = 0
         with _closing(regions), FunctionalTensorMode(_allow_token_discovery=True):
             for index, (node, dead) in enumerate(zip(body, nodes.last_uses(body, set(outputs)), strict=True)):
-                start = start if _internals.transforms_are_active() else index  # a transform cannot be cut
+                # Neither a transform can be cut, nor the life of rows that are not where their layout says.
+                in_transform = _internals.transforms_are_active()
+                self.routed = {made for made in self.routed if _is_routed(self.values.get(made))}
+                start = start if in_transform or self.routed else index
                 is_due = self.lifted_bytes >= self.most_bytes and start == index and not regions
                 if is_due and self._is_good_to_cut(body[index:]):
                     return Cut(index, None)
                 if (reason := self._try(node, index)) is not None:
-                    return Cut(start, reason, takes_the_rest=start < index)
+                    return Cut(start, reason, takes_the_rest=in_transform)
                 if nodes.opens_region(node):
                     regions[node] = self.values[node]
                 elif nodes.closes_region(node):
@@ -147,6 +155,7 @@ class Survey:
             return "it changes the shape or the memory of an operand"
         for tensor in leaves(DistTensor, result):
             self.makers.setdefault(tensor._link, index)
+        self.routed.add(node)
         self.fingerprint.add(node, self.values)
         return self._note_writes(operands)
 

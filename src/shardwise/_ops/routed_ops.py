@@ -40,6 +40,7 @@ from shardwise._utils.trees import leaves, replace_leaves
 
 # Each raises Decline, on all ranks alike and before it has changed anything, if the rows cannot stay.
 Way = Callable[[Call], Any]
+_MOST_SHARDS_IN_A_GRAPH = 64  # see `Routing`
 
 
 def _sorts_sharded_keys(input: Operand, dim: int = -1, descending: bool = False, *, stable: Any = None) -> bool:
@@ -49,8 +50,9 @@ def _sorts_sharded_keys(input: Operand, dim: int = -1, descending: bool = False,
 @table.lowering("sort", when=_sorts_sharded_keys)
 def sort_keys(input: DistTensor, *args: Any, **kwargs: Any) -> Any:
     """one dim of integers is sorted on each rank, and rows that are picked in that order stay there"""
-    tracing.refuse("how many of the sorted rows a rank holds depends on the data")
     layout = ensure_reduced(input)._spec.layout
+    if layout.mean_shard * _MOST_SHARDS_IN_A_GRAPH < len(input):
+        tracing.refuse("each rank would have to sort the keys of many others")
     routing = Routing(input._local, Layout(layout.grid, layout.shape, layout.shardings), bool(kwargs.get("stable")))
     keys = _routed(routing.sorted_keys.to(input.dtype, copy=True), (), routing, None)
     order = _routed(routing.indices[routing.order], (), routing, None)
@@ -115,6 +117,7 @@ def _spread(trip: Trip | None) -> frozenset[int]:
 
 def _require_everywhere(holds: Tensor, grid: Grid) -> None:
     """For a condition on values. A dry run has none, and takes it to hold."""
+    tracing.refuse("whether sorted rows can stay where they are depends on the data")
     misses = holds.logical_not().sum()
     collectives.all_reduce(misses, grid.ranks)
     fails = collectives.has_values(misses) and not world.is_simulated() and bool(misses)
@@ -177,6 +180,7 @@ def _picked(x: Tensor, index: Any) -> Tensor:
     routing, layout = link.routing, _layout(x, link.routing.grid)
     if x.ndim not in (1, 2) or x.device != index.device:
         raise Decline
+    is_checked = x.is_cpu and tracing.current is None  # or else a bad index ends the job, as on one device
     divided = routing.axes | _spread(link.trip)
     columns = [REPLICATED if _axes(sharding) & divided else sharding for sharding in layout.shardings[1:]]
     try:
@@ -184,10 +188,10 @@ def _picked(x: Tensor, index: Any) -> Tensor:
         divided = routing.axes
     except Decline:  # a table, such as the experts' biases
         positions, rows, trip = link.rows, REPLICATED, link.trip
-        if x.is_cpu:  # on CUDA a bad index ends the job, as on one device
+        if is_checked:
             _require_everywhere((positions >= 0) & (positions < len(x)), routing.grid)
     shard = _shard(x, routing.grid, [rows, *columns], divided)
-    return _routed(shard.index_select(0, positions) if x.is_cpu or rows else shard[positions], columns, routing, trip)
+    return _routed(shard.index_select(0, positions) if is_checked or rows else shard[positions], columns, routing, trip)
 
 
 def _unsorted(x: Tensor, index: Any) -> Tensor:
@@ -274,11 +278,15 @@ def _grouped_product(call: Call) -> Tensor:
         experts = REPLICATED
     if not is_aligned(outer) or _axes(outer) & (routing.axes | _axes(inner)):
         outer = REPLICATED
-    trip = routing.trip(local_of(offsets), experts)
-    place = trip if trip.moves else None
+    if tracing.current is not None and not experts:
+        place, ends = None, routing.ends_at_home(local_of(offsets))
+    else:
+        tracing.refuse("how many of the sorted rows a rank holds depends on the data")
+        trip = routing.trip(local_of(offsets), experts)
+        place, ends = trip if trip.moves else None, trip.offsets
     rows = summed(link.at(place), routing, _axes(outer), in_backward=True)
     shard = _shard(weight, grid, [experts, inner, outer], routing.axes)
-    args, kwargs = call.with_tensors([rows, shard, trip.offsets])
+    args, kwargs = call.with_tensors([rows, shard, ends])
     is_idle = not len(rows) or grid.coordinate(world.rank()) is None
     product = (dense_product if is_idle else call.op.func)(*args, **kwargs)
     return _routed(summed(product, routing, _axes(inner)), [outer], routing, place)

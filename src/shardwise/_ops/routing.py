@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise import _internals
 from shardwise._comm import collectives, world
 from shardwise._layout import sharding as sharding_
 from shardwise._layout.grid import Coordinate
@@ -22,20 +23,30 @@ from shardwise._layout.layout import Layout
 from shardwise._layout.sharding import REPLICATED, Sharding
 from shardwise._ops.local_kernels import indices_in
 from shardwise._reshard.run import my_coordinate, my_peers, route
+from shardwise._tensor import tracing
 from shardwise._tensor.dist_tensor import DistTensor, Link
 from shardwise._tensor.links import stamp_of
 from shardwise._tensor.reshard import Reshard, differentiable
 
+_BAD_OFFSETS = "grouped_mm: offs must ascend, from 0 to at most the {} rows"
+
 
 class Routing:
-    """One sort of sharded keys. Each rank sorts its own, and so has its rows grouped by key."""
+    """One sort of sharded keys. Each rank sorts its own, and so has its rows grouped by key.
+
+    A compiled program cannot look at the counts. It sorts all keys, and keeps its own in that order, ties included.
+    """
 
     def __init__(self, keys: Tensor, layout: Layout, is_stable: bool) -> None:
         self.layout, self.grid, self.axes = layout, layout.grid, layout.sharded_axes
         self.coordinate = my_coordinate(self.grid)
         self.keys, self.is_stable = keys.clone(), is_stable
-        self.sorted_keys, self.order = keys.long().sort()
         self.indices = indices_in(layout.shard(self.coordinate)[0], keys.device)
+        if tracing.current is None:
+            self.sorted_keys, self.order = keys.long().sort()
+        else:
+            self._positions, self.order = _inverse(self.global_order)[self.indices].sort()
+            self.sorted_keys = keys.long()[self.order]
         self._last: tuple[Tensor, object, Trip] | None = None
 
     @functools.cached_property
@@ -46,6 +57,12 @@ class Routing:
     def positions(self) -> Tensor:
         """Where this rank's rows stand among all rows."""
         return _inverse(self.global_order)[self.indices[self.order]]
+
+    def ends_at_home(self, offsets: Tensor) -> Tensor:
+        """In a compiled program: where the groups that end at `offsets` end among this rank's rows."""
+        ends, length = offsets.long().cummax(0).values, self.layout.shape[0]
+        _internals.assert_later((ends[0] >= 0) & (ends[-1] <= length), _BAD_OFFSETS.format(length))
+        return torch.searchsorted(self._positions, ends).to(offsets.dtype)
 
     def trip(self, offsets: Tensor, experts: Sharding) -> Trip:
         """The way to experts whose groups of rows end at `offsets`. The products of one layer share it."""
@@ -77,7 +94,7 @@ class Routing:
             positions, order = self.positions().sort()
             ends = shared(torch.searchsorted(positions, offsets.long()))
         if ends is None:
-            raise RuntimeError(f"grouped_mm: offs must ascend, from 0 to at most the {self.layout.shape[0]} rows")
+            raise RuntimeError(_BAD_OFFSETS.format(self.layout.shape[0]))
         return [[0, *row, length] for row, length in zip(ends, lengths, strict=True)], order
 
 
