@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import gc
+import operator
 import os
 import struct
 import sys
@@ -102,6 +103,9 @@ below_dispatch_modes: Any = _C._DisableTorchDispatch
 def version_of(tensor: Tensor) -> int:
     """Inference tensors have no version counter."""
     return -1 if tensor.is_inference() else tensor._version
+
+
+version_of_saved: Callable[[Tensor], int] = operator.attrgetter("_version")  # autograd saves no inference tensor
 
 
 def set_version(tensor: Tensor, version: int) -> None:
@@ -290,6 +294,11 @@ def between_graphs(function: _Function) -> _Function:
 
 def is_in_compiler() -> bool:
     return torch._guards.TracingContext.try_get() is not None
+
+
+def compiles_calls() -> bool:
+    """Whether Dynamo gets to see the functions that are called from here."""
+    return bool(_C._dynamo.eval_frame.get_eval_frame_callback())
 
 
 def count_as_compiled() -> None:

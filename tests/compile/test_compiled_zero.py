@@ -87,3 +87,31 @@ def test_a_compiled_optimizer_step(mesh, stage):
         return model.parameters()
 
     assert_same(run(mesh), run(None))
+
+
+class Interrupted(Block):
+    """Uses its weights in compiled code, and then in eager code, some of it under `no_grad`."""
+
+    @torch.compiler.disable
+    def eagerly(self, x):
+        with torch.no_grad():
+            self.up.bias.clamp_(-0.2, 0.2)
+        self.norm.bias.data = self.norm.bias.data + 0.1
+        return x * self.norm.weight + torch._foreach_mul([self.down.bias], 2.0)[0]
+
+    def forward(self, x):
+        return super().forward(self.eagerly(super().forward(x)))
+
+
+@on_mesh((2,), seconds=300)
+def test_eager_code_in_a_compiled_layer_reaches_the_weights(mesh):
+    def run(mesh):
+        torch.manual_seed(0)
+        model, x = nn.Sequential(Interrupted(), Interrupted()), rows(torch.randn(5, 6), mesh)
+        optimizer = with_zero(model, mesh, 3)
+        torch.compiler.reset()
+        for block in model if mesh else ():
+            block.compile(backend="aot_eager")
+        return *train(optimizer, lambda: model(x).square().mean(), steps=2), *model.parameters()
+
+    assert_same(run(mesh), run(None), rtol=1e-3, atol=1e-4)

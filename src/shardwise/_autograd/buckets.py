@@ -153,13 +153,18 @@ class _Source(NamedTuple):
     is_offloaded: bool
 
 
+@functools.lru_cache(maxsize=4096)  # `reshard` belongs to one world, and so does the result
+def _way_back(reshard: Reshard, order: Order | None) -> Summation | None:
+    return summation(reshard.arriving, reshard.source.reduced(), order)
+
+
 class _Destination:
     """Where the gradients of all uses of one tensor that arrive in one layout go."""
 
     def __init__(self, source: _Source, reshard: Reshard, may_wait: bool) -> None:
         self.source, self.reshard = source, reshard
         can_bucket = may_wait and source.dtype in SUMMABLE
-        self.way = summation(reshard.arriving, reshard.source.reduced(), source.order) if can_bucket else None
+        self.way = _way_back(reshard, source.order) if can_bucket else None
 
     def post(self, gradient: Tensor, traffic: _Traffic) -> bool:
         """Returns whether `_Collect` has to wait."""

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from shardwise._comm.lineage import Lineage
 from shardwise._tensor import memory
 from shardwise._tensor.dist_tensor import DistTensor, Link, wrap
 from shardwise._tensor.spec import Spec
@@ -16,43 +18,52 @@ _T = TypeVar("_T")
 
 class _Entry(NamedTuple):
     parameter: DistTensor  # held, so that its id stays its own
-    sharded: DistTensor
     link: Link
+    before: tuple[Tensor, Spec, Link | None]
+    lineage: Lineage | None
+    gradient: DistTensor | None
 
 
 _entries: dict[int, _Entry] = {}
-
-
-def is_unsharded(tensor: object) -> bool:
-    return id(tensor) in _entries
+_forms: dict[int, DistTensor] = {}  # few are ever asked for
+ids = _entries.keys()  # of the parameters that are gathered just now
 
 
 def sharded_form(tensor: _T) -> _T | DistTensor:
     """The tensor itself, unless it is gathered just now."""
     entry = _entries.get(id(tensor))
-    return tensor if entry is None else entry.sharded
+    if entry is None:
+        return tensor
+    if id(tensor) not in _forms:
+        with torch.inference_mode(False):
+            sharded = _forms[id(tensor)] = wrap(*entry.before)
+        sharded._lineage, sharded._wrapped_grad = entry.lineage, entry.gradient
+    return _forms[id(tensor)]
 
 
-def unshard(parameter: DistTensor, copy: Tensor, spec: Spec, link: Link) -> None:
-    sharded = wrap(parameter._local, parameter._spec, parameter._link)
-    sharded._lineage = parameter._lineage
-    sharded._wrapped_grad, parameter._wrapped_grad = parameter._wrapped_grad, None
-    _entries[id(parameter)] = _Entry(parameter, sharded, link)
-    _assign(parameter, copy, spec, link)
+def unshard(changes: Iterable[tuple[DistTensor, Tensor, Spec, Link]]) -> None:
+    """Give each parameter a gathered copy, with its spec and its link."""
+    for parameter, copy, spec, link in changes:
+        before = parameter._local, parameter._spec, parameter._link
+        _entries[id(parameter)] = _Entry(parameter, link, before, parameter._lineage, parameter._wrapped_grad)
+        parameter._wrapped_grad = None
+        _assign(parameter, copy, spec, link)
 
 
-def restore(parameter: DistTensor) -> None:
-    """Give the parameter its shard back, if it is gathered. It does not communicate."""
-    if (entry := _entries.pop(id(parameter), None)) is None:
-        return
-    _, sharded, link = entry
-    assigned = None if parameter._link is link else parameter.detach()  # by `.data = ...`
-    _assign(parameter, sharded._local, sharded._spec, sharded._link)
-    parameter._wrapped_grad = sharded._wrapped_grad
-    if assigned is not None:
-        before = parameter._local.data
-        memory.set_data(parameter, assigned.to(parameter.device, parameter.dtype))
-        keep_precision(parameter._local, before, assigned.dtype)
+def restore(*parameters: DistTensor) -> None:
+    """Give those that are gathered their shards back. It does not communicate."""
+    for parameter in parameters:
+        if (entry := _entries.pop(id(parameter), None)) is None:
+            continue
+        assigned = None if parameter._link is entry.link else parameter.detach()  # by `.data = ...`
+        if (form := _forms.pop(id(parameter), None)) is not None:
+            entry = entry._replace(before=(form._local, form._spec, form._link), gradient=form._wrapped_grad)
+        _assign(parameter, *entry.before)
+        parameter._wrapped_grad = entry.gradient
+        if assigned is not None:
+            before = parameter._local.data
+            memory.set_data(parameter, assigned.to(parameter.device, parameter.dtype))
+            keep_precision(parameter._local, before, assigned.dtype)
 
 
 def keep_precision(shard: Tensor, before: Tensor, dtype: torch.dtype) -> None:

@@ -18,7 +18,7 @@ from torch.fx import GraphModule
 from shardwise import _internals
 from shardwise._compile import segments
 from shardwise._rules import table
-from shardwise._tensor import create
+from shardwise._tensor import create, tracing
 from shardwise._tensor.dist_tensor import DistTensor
 from shardwise._utils import callsite
 
@@ -48,12 +48,10 @@ def wrap_value(original: Callable[..., Any], builder: Any, value: Any) -> Any:
     from torch._dynamo import guards, source, variables
 
     if type(value) is DistTensor:
-        if value._link is not None:
-            flag = source.AttrSource(builder.source, "requires_grad")
-        else:  # the same, and read without a call of Python
-            flag = source.AttrSource(source.AttrSource(builder.source, "_local"), "requires_grad")
         builder.install_guards(guards.GuardBuilder.TYPE_MATCH)
-        guards.install_guard(flag.make_guard(guards.GuardBuilder.CONSTANT_MATCH))
+        for path in _ways_to_requires_grad(value):
+            flag = functools.reduce(source.AttrSource, path.split("."), builder.source)
+            guards.install_guard(flag.make_guard(guards.GuardBuilder.CONSTANT_MATCH))
         builder.tx.output.shardwise_is_distributed = True
         return builder.wrap_tensor(value)
     if isinstance(value, dict) and hasattr(type(value), "compiles_as_a_dict"):  # a module's parameters under ZeRO 3
@@ -69,6 +67,13 @@ def wrap_value(original: Callable[..., Any], builder: Any, value: Any) -> Any:
             builder.tx, kernel, source.AttrSource(builder.source, "shardwise_kernel")
         )
     return original(builder, value)
+
+
+def _ways_to_requires_grad(tensor: DistTensor) -> list[str]:
+    """The attributes to guard on. The property itself costs calls of Python, for each weight in each step."""
+    if isinstance(tensor._link, tracing.GatheredLink) and vars(tensor).get("_is_param"):
+        return ["_is_param", "_link.shard.requires_grad"]
+    return ["_local.requires_grad" if tensor._link is None else "requires_grad"]
 
 
 def subclass_type(original: Callable[..., Any], value: Any) -> Any:

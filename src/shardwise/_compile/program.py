@@ -93,6 +93,10 @@ class Program:
             "a compiled function", found.mark, draws=True, written=lambda args, _: [args[index] for index in changed]
         )
         self.linked = [position for position in tensors if getattr(values[position], "_link", None) is not None]
+        self.gathered = {
+            at for at in self.linked if at in found.only_lifted and isinstance(values[at]._link, tracing.GatheredLink)
+        }
+        self.updated = [position for position in self.linked if position not in self.gathered]
         self.direct = [position for position in tensors if position not in found.only_lifted]
         self.specs = {at: value._spec.reduced for at, value in enumerate(values) if type(value) is DistTensor}
         self.constants = {node: value for node, value in inputs.items() if not isinstance(value, Tensor)}
@@ -190,12 +194,17 @@ class Program:
 
     def _run(self, values: Sequence[Any], tensors: list[Any]) -> Lineage | None:
         """Appends the results to `tensors`."""
-        for position in self.linked:
+        for position in self.updated:
             ensure_reduced(values[position])
         shards = [value._local if type(value) is DistTensor else value for value in values]
         arguments = [shards[position] for position in self.direct]
         for (position, _), reshard in self.lifts.items():
-            arguments.append(reshard_cache.resharded(values[position], shards[position], reshard))
+            value = values[position]
+            lifted = value._link.lifted(value._local, reshard) if position in self.gathered else None
+            if lifted is None:
+                shard = ensure_reduced(value)._local if position in self.gathered else shards[position]
+                lifted = reshard_cache.resharded(value, shard, reshard)
+            arguments.append(lifted)
         made = self.compiled(*arguments)
         for position in self.written:
             count_write(shards[position])

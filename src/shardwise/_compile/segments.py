@@ -24,6 +24,7 @@ from shardwise._compile.survey import Cut
 from shardwise._ops import rng
 from shardwise._rules import table
 from shardwise._tensor.dist_tensor import DistTensor, local_of
+from shardwise._tensor.tracing import GatheredLink
 from shardwise._utils import callsite
 
 _log = logging.getLogger("shardwise.compile")
@@ -48,9 +49,13 @@ def _signature(values: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]
     for value in values:
         kind = type(value)
         if kind is DistTensor:
-            shard = value._local
-            shared += value._spec, type(value._link), shard.requires_grad
-            own += type(shard), shard.stride(), shard.device, shard.is_leaf
+            shard, link = value._local, value._link
+            history = shard
+            if isinstance(link, GatheredLink) and shard is link.copy:  # whose own may be yet to come
+                history = link.shard
+                shared.append(link.tracks_gradients)
+            shared += value._spec, type(link), history.requires_grad
+            own += type(shard), shard.stride(), shard.device, history.is_leaf
         elif isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested:
             shared += value.shape, value.dtype, value.requires_grad
             own += kind, value.stride(), value.device, value.is_leaf
@@ -112,6 +117,9 @@ class Segment:
         shards = [local_of(value) for value in inputs if type(value) is DistTensor]
         if shards and not any(map(collectives.has_values, shards)):
             return None
+        for value in inputs:
+            if type(value) is DistTensor and isinstance(value._link, GatheredLink):
+                value._link.connect(value)
         graph = self.graph
         found = program.build(
             self.body,

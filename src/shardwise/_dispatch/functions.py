@@ -40,7 +40,7 @@ _current = _Current()
 
 
 def apply(function: Function, *args: Any, **kwargs: Any) -> Any:
-    if any(type(arg) is DistTensor for arg in args):
+    if DistTensor in map(type, args):
         if function.apply in table.entries:
             return dispatch.dispatch(function.apply, args, kwargs)
         return _cross(
@@ -50,7 +50,7 @@ def apply(function: Function, *args: Any, **kwargs: Any) -> Any:
         result = observer.run_plain(function.apply, _internals.native_apply(function), args, kwargs)
     else:
         result = _internals.native_apply(function)(*args, **kwargs)
-    if type(result) is tuple and any(type(output) is DistTensor for output in result):
+    if type(result) is tuple and DistTensor in map(type, result):
         return _join_late(result)
     return _join_late((result,))[0] if type(result) is DistTensor else result
 

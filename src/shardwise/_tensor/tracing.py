@@ -25,6 +25,22 @@ class Tracer(abc.ABC):
     def refuse(self, reason: str) -> NoReturn: ...
 
 
+class GatheredLink:
+    """The link of a weight whose `copy` was gathered from `shard`. In compiled code its history is provisional."""
+
+    shard: Tensor
+    copy: Tensor
+    tracks_gradients: bool
+
+    def connect(self, tensor: Any) -> None:
+        """Give the copy the history that it is due, if `tensor` is the weight itself. It does not communicate."""
+        raise NotImplementedError
+
+    def lifted(self, values: Tensor, reshard: Any) -> Tensor | None:
+        """`reshard(values)`, up to date, if its gradient can go straight to `shard`. It does not `connect`."""
+        raise NotImplementedError
+
+
 current: Tracer | None = None
 
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise import _internals
-from shardwise._autograd.unsharded import is_unsharded, sharded_form
+from shardwise._autograd import unsharded
 from shardwise._parallel.derived import parametrizations_of
 from shardwise._parallel.zero import layouts
 from shardwise._parallel.zero.pool import Call, end_backward, in_backward, pool, reach, regather
@@ -93,7 +93,7 @@ class Parameters(dict[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         parameter = super().__getitem__(name)
-        if (pool.holders or _running.calls) and not is_unsharded(parameter) and name in self.slots:
+        if (pool.holders or _running.calls) and id(parameter) not in unsharded.ids and name in self.slots:
             _gather_on_demand(self.slots[name].unit, parameter)
         return parameter
 
@@ -127,7 +127,7 @@ class Parameters(dict[str, Any]):
             for name, parameter in dict.items(parameters):
                 if type(parameter) is DistTensor and name not in parameters.slots:
                     dims = vars(parameter).get(layouts.GATHERED_ALONG, self.template.dims)
-                    if layouts.free_dims(sharded_form(parameter)._spec.layout, dims) != dims:
+                    if layouts.free_dims(unsharded.sharded_form(parameter)._spec.layout, dims) != dims:
                         vars(parameter)[layouts.GATHERED_ALONG] = dims
                     parameters.add_slot(dataclasses.replace(self.template, parameters=parameters, name=name, dims=dims))
         self.lists, self.has_changed = lists, False
@@ -197,14 +197,16 @@ class Hooks:
         return torch.compiler.is_dynamo_compiling() and not self.is_layer and _Forward.is_in_a_call
 
     def enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        return None if self._is_idle() else self._enter(module, args, kwargs)
+        if self._is_idle():
+            return None
+        return self._enter(module, args, kwargs, torch.compiler.is_dynamo_compiling() or _internals.compiles_calls())
 
     def leave(self, module: nn.Module, args: Any, *rest: Any) -> None:
         """It also runs if the call has failed."""
         if not self._is_idle():
             self._leave(args, *rest)
 
-    def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def _enter(self, module: nn.Module, args: Any, kwargs: Any, is_compiled: bool) -> Any:
         parameters, calls = _internals.parameters_of(module), _running.calls
         if isinstance(parameters, Parameters) and parameters.has_changed:
             parameters.follow(module)
@@ -217,7 +219,7 @@ class Hooks:
             if forward.saving is not None:
                 forward.saving.__enter__()
         pool.time += 1
-        calls.append(_Open(Call(pool.time), self, _module_call()))
+        calls.append(_Open(Call(pool.time, is_compiled), self, _module_call()))
         _Forward.is_in_a_call = True
         for unit in self.units:
             _acquire(calls[-1].call, unit)

@@ -194,8 +194,7 @@ def _place_state(optimizer: Optimizer, *_: Any) -> None:
     recover()
     if pool.holders:  # a step inside a forward or backward pass
         for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                unsharded.restore(parameter)
+            unsharded.restore(*group["params"])
     if not is_sharded(optimizer):
         for parameter, state in optimizer.state.items():
             if type(parameter) is DistTensor and layouts.GATHERED_ALONG in vars(parameter):

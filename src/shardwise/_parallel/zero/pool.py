@@ -13,7 +13,7 @@ from torch import Tensor
 
 from shardwise import _internals
 from shardwise._autograd import unsharded
-from shardwise._parallel.zero.gathered import Gathered, Origin, unshard
+from shardwise._parallel.zero.gathered import Gathered, Origin, connect_together
 from shardwise._parallel.zero.units import Gather, Group
 from shardwise._tensor.dist_tensor import DistTensor
 from shardwise._utils import scopes
@@ -22,8 +22,9 @@ from shardwise._utils import scopes
 class Call:
     """One call of a module. It lives on in the hooks on its outputs."""
 
-    def __init__(self, start: int) -> None:
+    def __init__(self, start: int, is_compiled: bool = False) -> None:
         self.start = self.end = start
+        self.is_compiled = is_compiled
         self.groups: dict[Group, None] = {}
         self.unsharded: list[tuple[DistTensor, Gathered]] = []
         self.may_be_recomputed = False
@@ -52,17 +53,25 @@ class _Pool:
 
     def unshard(self, call: Call, group: Group) -> None:
         """The group's parameters have their gathered values until the call, which holds it, is released."""
-        for parameter, form, _ in group.members.values():
-            if not unsharded.is_unsharded(parameter):
-                call.unsharded.append((parameter, unshard(parameter, self.values(group, parameter), form.spec)))
+        members = {key: member for key, member in group.members.items() if key not in unsharded.ids}
+        found = self.values(group, list(members), [parameter for parameter, _, _ in members.values()])
+        links = [
+            (parameter, Gathered(parameter, values, form.spec, stamp))
+            for (parameter, form, _), (values, stamp) in zip(members.values(), found, strict=True)
+        ]
+        call.unsharded += links
+        unsharded.unshard([(parameter, link.copy, link.spec, link) for parameter, link in links])
+        for parameter, link in connect_together(links) if call.is_compiled else links:
+            link.connect(parameter)
 
     @scopes.inside("fully_shard")
     def release(self, calls: Sequence[Call]) -> None:
         self.holders = [call for call in self.holders if call not in calls]
         for call in calls:
-            while call.unsharded:
-                call.may_be_recomputed |= call.unsharded[-1][1].may_be_recomputed
-                unsharded.restore(call.unsharded.pop()[0])
+            for _, link in call.unsharded:
+                call.may_be_recomputed |= link.may_be_recomputed
+            unsharded.restore(*[parameter for parameter, _ in reversed(call.unsharded)])
+            call.unsharded.clear()
         self._update()
 
     @scopes.inside("fully_shard")
@@ -79,8 +88,8 @@ class _Pool:
                 self.gathers[group] = Gather(group)
 
     @scopes.inside("fully_shard")
-    def values(self, group: Group, parameter: DistTensor) -> Tensor:
-        while (found := self.gathers[group].current(parameter)) is None:
+    def values(self, group: Group, keys: list[int], shards: list[DistTensor]) -> list[tuple[Tensor, tuple[int, int]]]:
+        while (found := self.gathers[group].current(keys, shards)) is None:
             self.gathers[group] = Gather(group)
         return found
 
@@ -117,7 +126,7 @@ def end_backward(task: int | None = None) -> None:
 def regather(origin: Origin, time: int) -> Tensor:
     """Without a hook before it only if the gradient came by a tensor that the call did not return."""
     if origin.group in pool.gathers:
-        return pool.values(origin.group, origin.parameter)
+        return pool.values(origin.group, [id(origin.parameter)], [unsharded.sharded_form(origin.parameter)])[0][0]
     call = Call(time)
     call.groups[origin.group] = None
     if in_backward():

@@ -34,11 +34,14 @@ def forgetting_weights(
     """`regather` gets the time at which the weight was saved. With hooks, torch leaves the version check to them."""
 
     def pack(tensor: Tensor) -> _Kept | _Note:
-        origin = origin_of(tensor)
+        # What a compiled program saves has no history, and most of it is no weight.
+        is_dense = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+        may_be = is_dense and (tensor.requires_grad or hasattr(tensor.untyped_storage(), "shardwise_origin"))
+        origin = origin_of(tensor) if may_be else None
         if origin is None:
-            return _Kept(tensor.detach(), _internals.version_of(tensor))
+            return _Kept(tensor.detach(), _internals.version_of_saved(tensor))
         view = tensor.shape, tensor.stride(), int(tensor.storage_offset())
-        return _Note(origin, _internals.version_of(sharded_form(origin.parameter)._local), tensor.dtype, view, now())
+        return _Note(origin, _internals.version_of_saved(origin.shard), tensor.dtype, view, now())
 
     def unpack(packed: _Kept | _Note) -> Tensor:
         if isinstance(packed, _Kept):

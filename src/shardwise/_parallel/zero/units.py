@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardwise import _internals
-from shardwise._autograd.unsharded import sharded_form
+from shardwise._autograd import unsharded
 from shardwise._comm import lineage, world
 from shardwise._layout.strides import dense_strides
 from shardwise._parallel.zero import layouts
@@ -75,7 +75,7 @@ class Unit:
             parameter = slot.parameters.get(slot.name)
             if type(parameter) is not DistTensor:
                 continue
-            sharded = sharded_form(parameter)
+            sharded = unsharded.sharded_form(parameter) if id(parameter) in unsharded.ids else parameter
             if sharded._link is not None:
                 ensure_reduced(sharded)
             if self.offloads and sharded is parameter:
@@ -93,8 +93,8 @@ class Unit:
         return group
 
 
-def _stamp(sharded: DistTensor) -> object:
-    return sharded._spec, id(sharded._local.untyped_storage()), stamp_of(sharded._local)
+def _states(shards: Iterable[DistTensor]) -> list[tuple[Spec, int, tuple[int, int]]]:
+    return [(each._spec, id(each._local.untyped_storage()), stamp_of(each._local)) for each in shards]
 
 
 class Gather:
@@ -102,14 +102,14 @@ class Gather:
 
     def __init__(self, group: Group) -> None:
         self.group = group
-        self._stamps: dict[int, object] = {}
+        shards = [unsharded.sharded_form(m[0]) if key in unsharded.ids else m[0] for key, m in group.members.items()]
+        self._shards = {key: sharded._local for key, sharded in zip(group.members, shards)}
+        self._states = dict(zip(group.members, _states(shards)))
         self._values: dict[int, Tensor] = {}
         batches: dict[tuple[Any, ...], list[tuple[DistTensor, Form, Share]]] = {}
-        for key, (parameter, form, device) in group.members.items():
-            sharded = sharded_form(parameter)
+        for sharded, (parameter, form, device) in zip(shards, group.members.values()):
             if sharded._spec.layout is not form.division.fine:
                 raise RuntimeError("a fully sharded parameter changed its shape or layout between forward and backward")
-            self._stamps[key] = _stamp(sharded)
             share = Share(form.division, sharded._local.detach(), form.spec.order)
             batch = form.spec.dtype, device, form.division.group, sharded.device
             batches.setdefault(batch, []).append((parameter, form, share))
@@ -139,9 +139,11 @@ class Gather:
                     # With the shard's version counter, so that torch's own check fires if the shard changes.
                     gathered, values = values, share.values
                     _internals.TensorBase.data.__set__(values, gathered)
-                self._values[id(parameter)] = values
+                self._values[key := id(parameter)] = values
                 storage: Any = values.untyped_storage()
-                storage.shardwise_origin = Origin(self.group, parameter, dtype, values.device, values.stride())
+                storage.shardwise_origin = Origin(
+                    self.group, parameter, self._shards[key], dtype, values.device, values.stride()
+                )
 
         return arrive
 
@@ -151,8 +153,10 @@ class Gather:
             for arrive in arrivals:
                 arrive()
 
-    def current(self, parameter: DistTensor) -> Tensor | None:
-        """None if the parameter has changed since it was sent."""
+    def current(self, keys: Sequence[int], shards: Sequence[DistTensor]) -> list[tuple[Tensor, tuple[int, int]]] | None:
+        """The values and stamps of these members, or None if one of their shards has changed since it was sent."""
         if self._arrivals:
             self.wait()
-        return self._values[id(parameter)] if self._stamps[id(parameter)] == _stamp(sharded_form(parameter)) else None
+        if list(map(self._states.__getitem__, keys)) != _states(shards):
+            return None
+        return [(self._values[key], self._states[key][2]) for key in keys]
