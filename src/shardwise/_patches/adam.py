@@ -29,7 +29,8 @@ def _need_no_reshard(columns: Sequence[Sequence[Tensor]], options: dict[str, Any
 def _update_shards(adam: Callable[..., None], columns: list[list[Tensor]], options: dict[str, Any]) -> None:
     """On the CPU torch loops over the parameters, which keeps each in the cache. For small ones the loop costs more."""
     is_chosen = options.get("foreach") is not None or options.get("fused") or options.get("capturable")
-    if is_chosen or any(isinstance(value, Tensor) for value in options.values()):
+    # With complex numbers, or settings that are tensors, the two ways do not give the same bits.
+    if is_chosen or options.get("has_complex") or leaves(Tensor, options):
         return adam(*columns, **options)
     are_small = [shard.is_cpu and shard.nbytes <= _BYTES_OF_A_SMALL_SHARD for shard in columns[0]]
     for chosen, foreach in ((are_small, True), ([not is_small for is_small in are_small], None)):
