@@ -74,11 +74,11 @@ def entry_nodes(tensor: Tensor) -> list[Any]:
     return [torch.autograd.graph.get_gradient_edge(found).node for found in tracked]
 
 
-def generator_bytes(generator: torch.Generator) -> bytes:
+def generator_bytes(generator: torch.Generator, most: int = sys.maxsize) -> bytes:
     """The generator's state, read without an op that a mode could see."""
     with without_torch_function():
         state = generator.get_state()
-        return ctypes.string_at(state.data_ptr(), state.numel())
+        return ctypes.string_at(state.data_ptr(), min(state.numel(), most))
 
 
 def twister_of(generator: torch.Generator) -> tuple[Any, int]:

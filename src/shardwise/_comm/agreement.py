@@ -6,6 +6,7 @@ The data then goes through shared memory or the backend. While no header differs
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 import threading
 from collections.abc import Sequence
@@ -41,14 +42,16 @@ from shardwise._comm.verdicts import Evidence
 from shardwise._utils import callsite, generators
 
 _SECONDS_TO_WAIT_AT_A_DRAW = 5.0
+_BYTES_OF_A_GENERATORS_HEAD = 64  # its seed, its place in its block of words, and the first of those
+_key_of = operator.itemgetter(0)
 _mark_of = functools.lru_cache(maxsize=4096)(lambda *parts: lineage.mark_of(repr(parts)))
 
 
 usual_generator = world.local(lambda: generators.default_for(world.device()))
 
 
-def digest_of(generator: torch.Generator) -> int:
-    return xxhash.xxh3_64_intdigest(_internals.generator_bytes(generator)) >> 4
+def digest_of(generator: torch.Generator, most_bytes: int = sys.maxsize) -> int:
+    return xxhash.xxh3_64_intdigest(_internals.generator_bytes(generator, most_bytes)) >> 4
 
 
 def _description(collective: Collective, buffers: Sequence[Tensor]) -> int:
@@ -76,20 +79,16 @@ class _Seal:
 
     def __init__(self, collective: Collective, description: int, lane: Lane, flags: int = 0) -> None:
         self.collective, self.description, self.lane = collective, description, lane
-        histories = [] if collective.is_bare else lane.histories()
-        # A sum, as ranks may have begun their histories in other orders.
-        self.digest = sum([history.digest >> 8 for history in histories])
-        trails = [history.trail for history in histories]
-        running = None if collective.is_bare else lineage.running.lineage
-        if running is not None and (running.grid is None or lane.lies_within(running.grid.ranks)):
-            self.digest += running.digest >> 8
-            trails.insert(0, running.trail)
+        self.digest, trails = 0, []
+        for carried in () if collective.is_bare else lane.carried():
+            self.digest += carried.digest >> 8  # a sum, as ranks may have begun their histories in other orders
+            trails.append(carried.trail)
         self.nodes, self.has_gaps = lineage.unseen(trails, lane.bit)
         self.facts: list[Fact] = [node[1] for node in self.nodes if node[1] is not None]
-        state = digest_of(usual_generator()) if lineage.checks_values else 0
+        state = digest_of(usual_generator(), _BYTES_OF_A_GENERATORS_HEAD) if lineage.checks_values else 0
         flags += DRIFT * (lane.has_drifted and not lane.must_mend) + THREADS * lane.is_contended
-        keys = hash(tuple([fact[0] for fact in self.facts]))
-        self.header = HEADER.pack(self.description, hash(self.digest), keys, state, flags)
+        self.keys = tuple(map(_key_of, self.facts))
+        self.header = HEADER.pack(self.description, hash(self.digest), hash(self.keys), state, flags)
 
     def judge(self, differences: int) -> None:
         lane = self.lane
@@ -98,7 +97,7 @@ class _Seal:
             self._look_closer(differences)
         if differences & DRIFT:
             lane.must_mend = lane.has_drifted = True
-        if late := [fact for fact in self.facts if not fact[0] and not isinstance(fact[3], int | float)]:
+        if 0 in self.keys and (late := [f for f in self.facts if not f[0] and not isinstance(f[3], int | float)]):
             late_checks.submit(lane, _action(), late)
         if lane.is_everyone:
             for node in self.nodes:

@@ -55,8 +55,15 @@ class Lane:
             known = self._within[id(ranks)] = ranks, set(ranks).issuperset(self.ranks)
         return known[1]
 
-    def histories(self) -> list[Lineage]:
-        return [history for ranks, history in lineage.histories().items() if self.lies_within(ranks)]
+    def carried(self) -> list[Lineage]:
+        """The lineages that its next collective compares: that of the running op, and the histories."""
+        running = lineage.running.lineage
+        is_shared = running is not None and (running.grid is None or self.lies_within(running.grid.ranks))
+        found = [running] if running is not None and is_shared else []
+        for ranks, history in lineage.histories().items():
+            if self.lies_within(ranks):
+                found.append(history)
+        return found
 
     def find(self, mine: Evidence, awaits_mending: bool) -> Finding:
         """All ranks compare their evidence with the first one's, through the store, and get the same finding."""

@@ -21,6 +21,7 @@ from shardwise._comm.transport import HEADER, Ranks, differences
 _HELLO = struct.Struct("<16s32sq")  # the listener's token, the lane, and the rank that calls
 _MESSAGE = struct.Struct(f"<{HEADER.size}sq")
 _SECONDS_FOR_A_HELLO = 5.0
+_AN_ATTEMPT = struct.pack("@ll", 0, int(waits.SECONDS_OF_AN_ATTEMPT * 1e6))
 
 
 def _listen() -> socket.socket:
@@ -59,7 +60,8 @@ class _Listener:
             unless_known.enter_context(caller).settimeout(_SECONDS_FOR_A_HELLO)
             token, lane, rank = _HELLO.unpack(caller.recv(_HELLO.size))
             if secrets.compare_digest(token, self._token):
-                caller.settimeout(waits.SECONDS_OF_AN_ATTEMPT)
+                caller.settimeout(None)  # Python's own would cost a second system call for each header
+                caller.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _AN_ATTEMPT)
                 self._callers[lane, rank] = caller
                 unless_known.pop_all()
 
@@ -80,6 +82,7 @@ def _call(rank: int, lane: bytes) -> socket.socket:
         line = socket.create_connection(address, world.timeout().total_seconds())
         line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         line.sendall(_HELLO.pack(token, lane, world.rank()))
+        line.settimeout(None)  # it is never more than two headers ahead, so a send cannot block
     except OSError as error:
         raise store.StoreError(
             f"rank {world.rank()} cannot reach rank {rank} at {address[0]} ({error}); if that rank is alive, set "
@@ -120,7 +123,7 @@ def _receive(line: socket.socket, rank: int) -> bytearray:
     def is_whole() -> bool:
         try:
             part = line.recv(_MESSAGE.size - len(message))
-        except TimeoutError:
+        except BlockingIOError:
             return False
         except ConnectionError:
             part = b""
@@ -129,6 +132,5 @@ def _receive(line: socket.socket, rank: int) -> bytearray:
         message.extend(part)
         return len(message) == _MESSAGE.size
 
-    if not is_whole():
-        waits.until(is_whole)
+    waits.until(is_whole)
     return message

@@ -64,6 +64,8 @@ HEADER = struct.Struct("<5q")
 
 
 def differences(mine: bytes, theirs: bytes) -> int:
+    if mine == theirs:
+        return mine[-8]  # the flags' one byte
     (*ours, flags), (*others, their_flags) = HEADER.unpack(mine), HEADER.unpack(theirs)
     found: int = flags | their_flags
     return found if ours == others else found | sum(1 << place for place in range(4) if ours[place] != others[place])

@@ -76,18 +76,20 @@ def until(attempt: Callable[[], object]) -> None:
 
     Ctrl-C is held back for a while, as a collective that is left halfway would put the ranks out of step.
     """
-    wait, seconds = current(), world.timeout().total_seconds()
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
+    start, interrupted = time.monotonic(), None
+    while True:
         try:
             if attempt():
                 return
         except KeyboardInterrupt as interrupt:
-            if wait is None or wait.interrupt is not None:
+            if (wait := current()) is None or wait.interrupt is not None:
                 raise
-            wait.interrupt, deadline = interrupt, time.monotonic() + _SECONDS_TO_HOLD_AN_INTERRUPT
+            wait.interrupt, interrupted = interrupt, time.monotonic()
         raise_if_deadlocked()
-    if wait is not None and wait.interrupt is not None:
+        seconds = world.timeout().total_seconds()
+        if time.monotonic() > (start + seconds if interrupted is None else interrupted + _SECONDS_TO_HOLD_AN_INTERRUPT):
+            break
+    if (wait := current()) is not None and wait.interrupt is not None:
         raise wait.interrupt
     raise c10d.DistError(f"Timed out waiting {seconds * 1000:.0f}ms for another rank")
 

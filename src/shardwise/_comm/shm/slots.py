@@ -77,8 +77,7 @@ class Slots:
         heads[self._me][: HEADER.size] = header
         self._meet()
         for position in self._others:
-            if (theirs := heads[position][: HEADER.size]) != header or header[-8]:
-                found |= differences(header, theirs)
+            found |= differences(header, heads[position][: HEADER.size])
         return found
 
     def _round(self) -> list[int]:
