@@ -87,7 +87,7 @@ class _Unfinished:
         ctypes.memset(buffers[0].data_ptr(), 0xFF, len(self.result))  # NaN, or -1
         self.left = list(map(_memory_of, buffers))
 
-    def wait(self):
+    def wait(self, timeout=None):
         if self.buffers:
             assert list(map(_memory_of, self.buffers)) == self.left, f"{self.collective} had a buffer changed early"
             ctypes.memmove(self.buffers[0].data_ptr(), self.result, len(self.result))
