@@ -85,3 +85,30 @@ def test_a_large_job_opens_no_socket_for_each_peer(start):
     assert job.finish() == 0, job.errors
     # Two groups that are fully connected would take 22 beside the 8 for headers.
     assert max(map(int, job.lines)) < 22
+
+
+@pytest.mark.slow
+def test_the_exit_waits_for_a_gloo_thread_that_is_still_freeing_a_tensor(start):
+    body = """
+        import threading, torch.distributed as dist
+        start_mesh()
+        kept, is_freeing = dist.group.WORLD, threading.Event()
+
+        class Slow:
+            def __del__(self, now=time.monotonic):
+                is_freeing.set()
+                end = now() + 3 * (rank == 0)
+                while now() < end:
+                    pass
+
+        if rank == 1:
+            wait_for("ready-0")
+        tensor = torch.ones(1)
+        tensor.attribute = Slow()
+        dist.all_reduce(tensor, async_op=True)
+        del tensor
+        ready()
+        is_freeing.wait()
+    """
+    job = start(body, "-n 2")
+    assert job.finish() == 0, job.errors

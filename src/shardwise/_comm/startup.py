@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import pathlib
+import re
 import sys
 import time
 import warnings
@@ -17,7 +19,7 @@ from shardwise._comm import c10d, settings
 
 _WITH_NCCL = "cpu:gloo,cuda:nccl"
 _TIME_TO_LEAVE_TOGETHER = timedelta(seconds=2)
-_SECONDS_FOR_THREADS_TO_REST = 0.05
+_MOST_SECONDS_FOR_GLOO_TO_REST = 5.0
 _meetings = itertools.count()
 
 
@@ -77,5 +79,27 @@ def end_groups() -> None:
         dist.destroy_process_group()
     else:
         c10d.abort_all()
-    # A gloo thread needs the GIL to let go of its last tensor, and aborts the process if Python is ending by then.
-    time.sleep(_SECONDS_FOR_THREADS_TO_REST)
+
+
+def let_gloo_rest() -> None:
+    """Return once no thread of gloo's wants the GIL, which it would abort the process to get while Python is ending.
+
+    Such a thread frees a collective's tensors after the wait has returned. It is joined only when its group is freed,
+    and the default group seldom is: some of torch's modules keep it as a default argument.
+    """
+    deadline, before = time.monotonic() + _MOST_SECONDS_FOR_GLOO_TO_REST, None
+    while (now := _activity_of_gloo()) and time.monotonic() < deadline:
+        if now == before and not any("running" in state for state in now):
+            return
+        before = now
+        time.sleep(2 * sys.getswitchinterval())  # a thread that waits for the GIL wakes within one
+
+
+def _activity_of_gloo() -> list[str]:
+    """For each of its threads that runs collectives: whether it sleeps, and how often it has."""
+    found = []
+    for path in pathlib.Path("/proc/self/task").glob("*/status"):
+        with contextlib.suppress(OSError):
+            if "pt_gloo_runloop" in (status := path.read_text()):
+                found += re.findall(r"(?m)^(?:State|voluntary_ctxt_switches):.*", status)
+    return found

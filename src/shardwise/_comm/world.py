@@ -133,6 +133,8 @@ def join() -> None:
         torch.cuda.set_device(device())
     if world_size() > MOST_FULLY_CONNECTED:
         os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")  # or each group would open a socket for every peer
+    if not current.connections and not current.is_dry_run:
+        atexit.register(startup.let_gloo_rest)  # first, so that it runs last
     if not dist.is_initialized():
         startup.start_default_group(world_size(), device())
         atexit.register(_leave, os.getpid())
