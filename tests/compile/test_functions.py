@@ -9,7 +9,6 @@ import shardwise as sw
 from compare import Traffic, assert_same, putter, same_as_one_device
 from compiling import compiled, eager_nodes, ops_dispatched_by
 from ranks import on_mesh
-from shardwise._comm.agreement import Disagreement
 
 
 def block(x, up, down, gain):
@@ -262,8 +261,8 @@ def test_ranks_that_differ_are_caught(mesh, differs):
     if differs == "nothing":
         assert [result.item() for result in run(*arguments, torch.tensor(own))] == [16, own + 1]
     else:
-        with pytest.raises(Disagreement):
-            run(*arguments, torch.zeros(()))
+        with pytest.raises(RuntimeError, match="differs between ranks"):
+            run(*arguments, torch.zeros(()))[0].item()  # on a GPU the verdict may come only now
 
 
 @pytest.mark.slow

@@ -34,7 +34,8 @@ def strict_backend():
     """The same rules where NCCL itself would be: below the checks between ranks, which see a difference first."""
     world.join()
     backend = world.current.backend
-    with patched(backend, "start", StrictTransport(inner := copy.copy(backend), inner).start):
+    strict = StrictTransport(inner := copy.copy(backend), inner)
+    with patched(backend, "start", strict.start):
         yield
 
 
@@ -92,3 +93,8 @@ class _Unfinished:
             assert list(map(_memory_of, self.buffers)) == self.left, f"{self.collective} had a buffer changed early"
             ctypes.memmove(self.buffers[0].data_ptr(), self.result, len(self.result))
             self.buffers = self.left = self.result = None
+
+
+# Like the transports that it stands in for, it is not for torch.compile to trace.
+with patched(_internals, "_PACKAGE", __file__):
+    _internals.run_eagerly(StrictTransport, _Unfinished)

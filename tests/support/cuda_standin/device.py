@@ -157,11 +157,17 @@ def _new_storage(cls, *args, original=torch.UntypedStorage.__new__, **kwargs):
     return torch.empty(args or 0, dtype=torch.uint8, device="cuda").untyped_storage()
 
 
+def _histc(values, bins=100, min=0, max=0):
+    """CUDA's takes integers too."""
+    floats = values if values.is_floating_point() else values.double()
+    return torch.histc(floats, bins, min, max, out=floats.new_empty(bins)).to(values.dtype)
+
+
 _use_cpu_kernels()
 _replace_torch_cuda()
 torch.UntypedStorage.__new__ = staticmethod(_new_storage)
 _kernels = torch.library.Library("aten", "IMPL")
-for _name, _kernel in {**philox.KERNELS, **attention.KERNELS, "record_stream": _nothing}.items():
+for _name, _kernel in {**philox.KERNELS, **attention.KERNELS, "histc": _histc, "record_stream": _nothing}.items():
     _kernels.impl(_name, _kernel, "CUDA")
 for _name in (
     "_use_cudnn_ctc_loss",
