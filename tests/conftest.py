@@ -30,6 +30,7 @@ def pytest_configure(config):
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     config.addinivalue_line("markers", "on_mesh: runs on every rank of a mesh; set by ranks.on_mesh")
     config.addinivalue_line("markers", "cuda: runs with CUDA tensors, on GPUs or on the stand-in; set by conftest.py")
+    config.addinivalue_line("markers", "on_host: the default device stays the CPU, as torch's samplers need")
     config.addinivalue_line("markers", "unit: quick, and starts no process; set by conftest.py")
 
 
@@ -88,7 +89,7 @@ def setting(request):
         if on_cuda and cuda_standin.is_loaded():
             stack.enter_context(strict_backend())
         # A device context is a torch function mode: without one, CPU tests take the path that users take.
-        if on_cuda:
+        if on_cuda and not request.node.get_closest_marker("on_host"):
             stack.enter_context(torch.device("cuda", torch.cuda.current_device()))
         yield setting
 

@@ -540,3 +540,30 @@ def before_next_call(module: torch.nn.Module, action: Callable[..., None]) -> Ca
 def without_compile(module: Any) -> Any:
     """The module inside the wrapper that `torch.compile` returns, or else `module` itself."""
     return getattr(module, "_modules", {}).get("_orig_mod", module)
+
+
+# ---- data loaders
+
+
+def peek_at_batch(iterator: Any, gives_up: Callable[[], bool]) -> list[Any]:
+    """The batch that an iterator with workers will give next, in a list that is empty if there is none in time.
+
+    The batch stays where it is, and the sampler is not asked for another.
+    """
+
+    def receive() -> Any:
+        while not (found := iterator._try_get_data(0 if (is_last_try := gives_up()) else 0.01))[0]:
+            if is_last_try:
+                raise StopIteration
+        return found[1]
+
+    vars(iterator).update(_get_data=receive, _process_data=lambda batch, worker: (worker, batch))
+    try:
+        worker, batch = iterator._next_data()
+    except StopIteration:
+        return []
+    finally:
+        del iterator._get_data, iterator._process_data
+    iterator._rcvd_idx -= 1
+    iterator._task_info[iterator._rcvd_idx] = worker, batch  # as if it had arrived before its turn
+    return [] if isinstance(batch, torch._utils.ExceptionWrapper) else [batch]

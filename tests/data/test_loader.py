@@ -2,9 +2,13 @@
 
 import collections
 import collections.abc
+import ctypes
 import dataclasses
 import itertools
+import os
 import random
+import time
+import types
 
 import numpy
 import pytest
@@ -14,12 +18,13 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 
 import shardwise as sw
 from checkpoints import assert_refused
-from ranks import on_mesh
+from ranks import on_cuda, on_mesh
+from shardwise._comm import lineage
 from shardwise._comm.error_sync import gather_from_all
 from shardwise._comm.observer import Observer
 from shardwise._data import batches, rows
 
-pytestmark = pytest.mark.filterwarnings("ignore:the dataset or the collate function draws")
+pytestmark = [pytest.mark.filterwarnings("ignore:the dataset or the collate function draws"), pytest.mark.on_host]
 Pair = collections.namedtuple("Pair", "number name")
 # The test modules cannot be imported by name, so workers must inherit them.
 WORKERS = {"num_workers": 2, "multiprocessing_context": "fork"}
@@ -144,7 +149,8 @@ def test_several_dims_and_a_sub_mesh(mesh, kind):
 def test_a_rank_reads_and_holds_only_its_rows(mesh, collate):
     loader = sw.shard_dataloader(DataLoader(Rows(int, 8), 7, collate_fn=collate), mesh, "x")
     held = [row for batch in loader for row in batch.local().tolist()]
-    assert held == loader.dataset.reads == [[0, 1, 2, 7], [3, 4], [5, 6]][sw.rank()]
+    assert held == [[0, 1, 2, 7], [3, 4], [5, 6]][sw.rank()]
+    assert sorted(loader.dataset.reads) == [held[0], *held]  # one row twice, to see that it stays the same
     assert len(loader) == 2
 
 
@@ -288,6 +294,137 @@ def test_a_steady_batch_takes_no_gather_of_the_whole_job(mesh):
         assert kinds == want and events[0].nbytes == 24
 
 
+def after_a_step(found):
+    """The next batch, after a step that took longer than the workers and the other ranks did."""
+    assert found._ahead is None or found._ahead.is_done(60)
+    return next(found)
+
+
+@on_mesh((2, 2))
+@pytest.mark.parametrize("kind", ["rows", "strings", "samples", "stream"])
+def test_with_workers_a_steady_batch_waits_for_no_other_rank(mesh, kind):
+    def build():
+        dataset = {"stream": Stream(), "strings": Rows(nested)}.get(kind, Rows(int))
+        collate = torch.tensor if kind == "samples" else None
+        return DataLoader(dataset, 2, collate_fn=collate, **WORKERS | {"num_workers": 1 + (kind == "stream")})
+
+    found = iter(sw.shard_dataloader(build(), mesh, "x"))
+    got = [next(found)]
+    with Collectives() as seen:
+        got += [after_a_step(found) for _ in range(5)]
+    assert not seen.events
+    assert [plain(batch) for batch in [*got, *found]] == [plain(batch) for batch in build()]
+
+
+@on_mesh((2,))
+def test_looking_ahead_changes_neither_errors_nor_when_the_sampler_draws(mesh):
+    class Drawing:
+        def __iter__(self):
+            return (torch.randint(50, ()).item() + 10 if place != 7 else 0 for place in range(16))
+
+    def run(wrap, take):
+        torch.manual_seed(0)
+        found, records = iter(wrap(DataLoader(Rows(lambda index: 600 // index), 2, sampler=Drawing(), **WORKERS))), []
+        for _ in range(8):
+            try:
+                records.append((take(found).tolist(), torch.rand(()).item()))
+            except ZeroDivisionError:
+                records.append(None)
+        return records
+
+    want = run(lambda loader: loader, next)
+    assert run(lambda loader: sw.shard_dataloader(loader, mesh, "x"), after_a_step) == want and want[3] is None
+
+
+@on_mesh((2,))
+def test_workers_that_wait_for_the_step_or_die_do_not_hang_or_go_unseen(mesh, folder):
+    stepped = folder / f"step {sw.rank()}"
+
+    def make(index):
+        while index > 1 and not stepped.exists():
+            time.sleep(0.01)
+        return os._exit(0) if index == 5 else index
+
+    found = iter(sw.shard_dataloader(DataLoader(Rows(make, 8), 2, prefetch_factor=1, **WORKERS), mesh, "x"))
+    assert next(found).tolist() == [0, 1]
+    with sw.dry_run(ranks=2):  # which first calls off the look at the second batch
+        stepped.touch()
+    with pytest.raises(RuntimeError, match="worker.*exited unexpectedly"):
+        for _ in range(3):
+            after_a_step(found)
+
+
+@on_mesh((2,))
+@pytest.mark.parametrize("habit", ["skips a batch", "collates by rank"])
+def test_what_is_settled_ahead_still_cannot_differ(mesh, habit):
+    def collate(samples):
+        return torch.tensor(samples) + sw.rank() * (habit == "collates by rank" and samples[0] > 0)
+
+    found = iter(sw.shard_dataloader(DataLoader(Rows(int), 2, collate_fn=collate, **WORKERS), mesh, "x"))
+    batch = next(found)
+    takes_another = habit == "collates by rank" or sw.rank() == 0
+    with pytest.raises(RuntimeError, match="different tensors"):
+        (after_a_step(found) if takes_another else batch).sum().item()
+    if not takes_another:
+        next(found)
+        lineage.histories().clear()  # these ranks serve the next test
+
+
+@on_cuda((2,))
+def test_a_dataset_that_draws_on_the_gpu(mesh):
+    def build():
+        return DataLoader(Rows(lambda index: index + torch.rand((), device="cuda"), 8), 4)
+
+    assert_same_epochs(build, mesh, "x")
+    by_row = sw.shard_dataloader(build(), mesh, "x", exact_draws=False)
+    assert len({round(value % 1, 4) for batch in by_row for value in batch.tolist()}) == 8
+    assert len(by_row.dataset.reads) == 4 + 1
+
+
+AUGMENT = types.ModuleType("augment")
+
+
+class Helped(Dataset):
+    """Its generators are in another module and in its class, and only a helper names them."""
+
+    shared = random.Random()
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return index + self.noise()
+
+    @classmethod
+    def noise(cls):
+        return sum(AUGMENT.generator.random() for _ in range(2)) + cls.shared.random()
+
+
+@on_mesh((2,))
+def test_generators_in_modules_and_classes_are_found(mesh):
+    def build():
+        AUGMENT.generator = numpy.random.default_rng(0)
+        Helped.shared.seed(0)
+        return DataLoader(Helped(), 4)
+
+    assert_same_epochs(build, mesh, "x")
+
+
+@on_mesh((2,))
+@pytest.mark.parametrize("options", [{}, WORKERS], ids=["alone", "workers"])
+def test_a_generator_inside_a_c_library_raises_or_gives_one_devices_rows(mesh, options):
+    library = ctypes.CDLL(None)
+
+    def build(seed=7):
+        library.srand48(seed)
+        return DataLoader(Rows(lambda index: index + library.lrand48(), 8), 4, **options)
+
+    assert_refused(lambda: list(sw.shard_dataloader(build(), mesh, "x")), RuntimeError, "every_row=True")
+    assert epochs(sw.shard_dataloader(build(), mesh, "x", every_row=True), 1)[1][0] == epochs(build(), 1)[1][0]
+    with pytest.warns(UserWarning, match="if that has a seed"):
+        assert len(list(sw.shard_dataloader(build(sw.rank()), mesh, "x"))) == 2
+
+
 @on_mesh((2,))
 def test_exact_draws_say_what_they_cost_and_generators_that_differ_anyway_cost_nothing(mesh):
     with pytest.warns(UserWarning, match="every rank now reads every row.*exact_draws=False"):
@@ -295,7 +432,7 @@ def test_exact_draws_say_what_they_cost_and_generators_that_differ_anyway_cost_n
     unseeded = numpy.random.default_rng()
     random.seed(sw.rank())
     loader = sw.shard_dataloader(DataLoader(Rows(lambda _: unseeded.random() + random.random(), 8), 4), mesh, "x")
-    assert len({value for batch in loader for value in batch.tolist()}) == 8 and len(loader.dataset.reads) == 4
+    assert len({value for batch in loader for value in batch.tolist()}) == 8 and len(loader.dataset.reads) == 4 + 1
     next(iter(loader))
     assert len(set(gather_from_all(repr(loader.state_dict())))) == 1
 

@@ -57,7 +57,8 @@ def _cycle_through(mine: _Post) -> dict[int, _Post] | None:
 
 def _only_wait() -> tuple[int, waits.Wait | None]:
     """With its thread, which need not be the main one: a pipeline's threads take turns."""
-    found = [(thread, wait) for thread, wait in waits.running.copy().items() if wait is not None]
+    running = waits.running.copy().items()
+    found = [(thread, wait) for thread, wait in running if wait and wait.collective.lane != waits.UNATTENDED]
     return found[0] if len(found) == 1 else (0, None)
 
 

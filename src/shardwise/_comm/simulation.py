@@ -6,7 +6,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
-from shardwise._comm import c10d, observer, world
+from shardwise._comm import c10d, errands, observer, world
 from shardwise._utils.patching import patched
 
 
@@ -22,6 +22,7 @@ def refuse_weights(reader: str) -> None:
 def simulated(ranks: int, rank: int) -> Iterator[None]:
     if world.current.is_dry_run:
         raise RuntimeError("a dry run is in progress already; end it before you start the next")
+    errands.finish()
     with (
         patched(sys, "excepthook", sys.excepthook),  # which starting a group replaces
         patched(observer, "active", []),

@@ -14,6 +14,7 @@ from shardwise._utils import callsite
 from shardwise._utils.words import ranks_text
 
 SECONDS_OF_AN_ATTEMPT = 0.1
+UNATTENDED = "host, unattended"  # the lane of errands, whose waits do not hold up the program
 _SECONDS_TO_HOLD_AN_INTERRUPT = 5.0
 
 running: dict[int, Wait | None] = {}  # by thread

@@ -7,11 +7,11 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from shardwise._comm import collectives, world
+from shardwise import _internals
+from shardwise._comm import collectives, errands, world
 from shardwise._comm.collectives import Ranks
 from shardwise._comm.error_sync import together
-from shardwise._data import assembly, batches, exchange
-from shardwise._data.draws import own_draws
+from shardwise._data import assembly, batches, draws, exchange
 from shardwise._data.exchange import Claim, Tally
 from shardwise._data.feed import Feed
 from shardwise._data.rows import Rows, Share, Task
@@ -24,6 +24,7 @@ class _Report(NamedTuple):
     structure: str | None = ""  # None if the rank has rows that it cannot give
     data: bytes = b""  # strings or samples, which the others need
     template: bytes | None = None
+    rereads: str = ""  # as in `Rows`
 
 
 class _Fetched(NamedTuple):
@@ -31,6 +32,14 @@ class _Fetched(NamedTuple):
     report: _Report
     error: Exception | None
     tally: Tally
+    swapped: dict[int, bytes] | None = None  # if it was settled ahead
+
+
+class _Ahead(NamedTuple):
+    """What became of a batch that the workers had ready before the program asked for it."""
+
+    settled: _Fetched | None = None  # if all ranks had it, and all was well
+    failure: Exception | None = None  # of the workers themselves, which the loader reports only once
 
 
 class _Drawn(Exception):
@@ -46,6 +55,9 @@ class Epoch:
         self._room, self._model = 0, _Report("")
         self._everyone = collectives.all_ranks()
         self._groups = _groups(source.grid, source.dim_names, source.reader is None or source.reader.collates)
+        self._ahead: errands.Errand[_Ahead] | None = None
+        if source.looks_ahead:
+            errands.prepare([self._everyone, *self._groups])
 
     def __iter__(self) -> Epoch:
         return self
@@ -54,7 +66,19 @@ class Epoch:
         return len(self._source)
 
     def __next__(self) -> Any:
-        fetched = self._fetch(self._next_rows)
+        batch = self._next_batch()
+        if self._source.looks_ahead:
+            self._ahead = errands.Errand(self._settle_ahead, "the loader's next batch")
+        return batch
+
+    def _next_batch(self) -> Any:
+        ahead, self._ahead = _Ahead() if self._ahead is None else self._ahead.result(), None
+        if ahead.settled is None:
+            fetched = self._fetch(self._next_rows, ahead.failure)
+        else:
+            fetched = ahead.settled._replace(rows=self._next_rows())
+            # The ranks have found that they have this batch, but not that they all take it now.
+            exchange.leave_to_next_collective(fetched.report.order)
         done = self._position.batches, self._position.first_digest, self._position.last_digest
         try:
             return self._settle(fetched)
@@ -76,19 +100,45 @@ class Epoch:
         if self._source.reader is not None:
             return next((rows for rows in self._items if rows.task.number >= 0), None)
         item = next(self._items, None)
-        return item and Rows(Task(0, item[0], [], reads_all=True), item[1])
+        return item and self._rows_of(item[1], item[0])
 
-    def _fetch(self, read: Callable[[], Rows | None]) -> _Fetched:
-        rows, report, error, claims = None, _Report(""), None, list[Claim]()
+    def _rows_of(self, item: Any, number: int = 0) -> Rows:
+        rows: Rows = Rows(Task(0, number, [], reads_all=True), item) if self._source.reader is None else item
+        return rows
+
+    def _fetch(
+        self, read: Callable[[], Rows | None], error: Exception | None = None, run: exchange.Run = collectives.run
+    ) -> _Fetched:
+        rows, report, claims = None, _Report(""), list[Claim]()
         try:
-            if (rows := read()) is not None:
+            if error is None and (rows := read()) is not None:
                 report, claims = self._describe(rows)
+                report = report._replace(rereads=rows.rereads)
         except Exception as raised:
             error = raised
         is_in_trouble = error is not None or report.structure is None or len(report.data) > self._room
+        is_in_trouble |= bool(report.rereads)
         has_drawn = rows is not None and rows.has_drawn
-        tally = exchange.tally([Claim(report.order, self._everyone), *claims], is_in_trouble, has_drawn)
+        tally = exchange.tally([Claim(report.order, self._everyone), *claims], is_in_trouble, has_drawn, run)
         return _Fetched(rows, report, error, tally)
+
+    def _settle_ahead(self, is_due: Callable[[], bool]) -> _Ahead:
+        """In another thread, while the step runs. It leaves the batch with the loader, which reads as it would have."""
+        ready, failure = [], None
+        try:
+            ready = _internals.peek_at_batch(self._source.iterator_of(self._items), is_due)
+        except Exception as raised:
+            failure = raised
+        if not ready:
+            exchange.tally([], is_in_trouble=True, has_drawn=False, run=errands.run)
+            return _Ahead(failure=failure)
+        fetched = self._fetch(lambda: self._rows_of(ready[0]), None, errands.run)
+        if not fetched.tally.is_well or fetched.tally.has_drawn:
+            return _Ahead()
+        assert fetched.rows is not None
+        room = 0 if fetched.rows.task.reads_all else self._room
+        swapped = exchange.swap(fetched.report.data, room, self._groups, errands.run)
+        return _Ahead(fetched._replace(rows=None, swapped=swapped))
 
     def _describe(self, rows: Rows) -> tuple[_Report, list[Claim]]:
         reader, (task, content, *_) = self._source.reader, rows
@@ -121,6 +171,8 @@ class Epoch:
         if reports is not None:
             what = "batches" if source.reader is None else "indices"
             _check_equal([report.order for report in reports], position.batches, what)
+            source.is_unsteady |= any(report.rereads for report in reports)
+            draws.check_rereads([report.rereads for report in reports])
         if rows is None:
             source.note_end(position)
             raise StopIteration
@@ -134,6 +186,8 @@ class Epoch:
             _check_equal([report.values for report in reports or ()], task.number, "batches")
             source.note_batch(rows)
             return assembly.shard_batch(rows.content, source.grid, source.dim_names)
+        if fetched.swapped is not None:
+            return self._assemble(rows, fetched.swapped, is_ahead=True)
         if reports is None:
             return self._assemble(rows, exchange.swap(fetched.report.data, self._room, self._groups))
         if self._learn(task, reports):
@@ -163,17 +217,17 @@ class Epoch:
         self._room, self._model = max(self._room, longest and longest + longest // 4 + 256), first
         return True
 
-    def _assemble(self, rows: Rows, data: dict[int, bytes]) -> Any:
+    def _assemble(self, rows: Rows, data: dict[int, bytes], is_ahead: bool = False) -> Any:
         source, task = self._source, rows.task
         assert source.reader is not None
         readers = self._shards(task).readers
         pieces = [next((data[rank] for rank in ranks if rank in data), b"") for ranks in readers] if data else []
         if not readers or not source.reader.collates:
-            return self._collate(task, pieces or None)
+            return self._collate(task, pieces or None, is_ahead)
         mine = pickle.loads(self._model.template or b"") if rows.content is None else rows.content
         return assembly.join(mine, pieces, len(task.indices), source.grid, source.dim_names)
 
-    def _collate(self, task: Task, pickled: Sequence[bytes] | None) -> Any:
+    def _collate(self, task: Task, pickled: Sequence[bytes] | None, is_ahead: bool = False) -> Any:
         """On every rank, from all samples. With none from the others, each rank reads all rows."""
         source, reader = self._source, self._source.reader
         assert reader is not None
@@ -186,7 +240,7 @@ class Epoch:
             else:
                 samples = [sample for data in pickled for sample in pickle.loads(data)]
             apart = task.seeded if source.has_workers else self._position.unshared
-            with own_draws(apart, task.seed, "collate", task.number):
+            with draws.own_draws(apart, task.seed, "collate", task.number):
                 batch = reader.collate(samples)
             digest = batches.digest(batch)
         except Exception as raised:
@@ -198,6 +252,9 @@ class Epoch:
             return digest
 
         has_drawn = watch is not None and watch.undo()
+        if is_ahead and error is None and not has_drawn:  # all ranks had the same samples, so it is the same for all
+            exchange.leave_to_next_collective(digest)
+            return assembly.shard_batch(batch, source.grid, source.dim_names)
         tally = exchange.tally([Claim(digest, self._everyone)], error is not None, has_drawn)
         if tally.has_drawn:
             raise _Drawn

@@ -18,7 +18,7 @@ from torch.utils.data import (
 )
 
 from shardwise._checkpoint.agreement import digest_of
-from shardwise._comm import world
+from shardwise._comm import errands, world
 from shardwise._comm.error_sync import together
 from shardwise._data import batches, draws, rows
 from shardwise._data.draws import ON_HOST
@@ -28,15 +28,17 @@ from shardwise._layout.grid import Grid
 from shardwise._ops import rng
 from shardwise._utils import callsite, generators
 
+_BATCHES_BETWEEN_REREADS = 32
+
 
 class Feed:
     """A loader's items on this rank, epoch after epoch, from any saved position."""
 
-    def __init__(self, loader: Any, grid: Grid, dim_names: tuple[str, ...], exact_draws: bool) -> None:
+    def __init__(self, loader: Any, grid: Grid, dim_names: tuple[str, ...], exact_draws: bool, every_row: bool) -> None:
         self._loader, self.grid, self.dim_names, self._exact_draws = loader, grid, dim_names, exact_draws
         axes = tuple(map(grid.axis, dim_names))
         self.reader: RowReader | None = None
-        if _has_rows(loader):
+        if _has_rows(loader) and not every_row:
             if loader.collate_fn is not default_collate:
                 # The samples go to all ranks anyway, so replicas divide their shard further and each is read once.
                 axes += tuple(axis for axis in range(grid.ndim) if axis not in axes)
@@ -45,6 +47,8 @@ class Feed:
         self._workers: int = loader.num_workers if _is_stock(loader) else 0
         self.has_workers, self._is_persistent = self._workers > 0, getattr(loader, "persistent_workers", False)
         self._epochs, self._is_resuming, self._reads_all = 0, False, False
+        self.looks_ahead = False
+        self.is_unsteady = False  # a row has been seen to change when it is read again
         self._position: Position | None = None
         self._started: Position | None = None  # whose tasks the inner loader gets
         self._worker_states: dict[int, Any] = {}  # after the last batch that each has given
@@ -98,8 +102,21 @@ class Feed:
 
     def _start_together(self, position: Position) -> Iterator[Any]:
         started: list[Iterator[Any]] = []
-        together(lambda: started.append(self._start(position)))
+
+        def start() -> bool:
+            started.append(self._start(position))
+            # The program may start the persistent workers of its own loader again at any time.
+            is_free = self.reader is not None or (not self._is_persistent and getattr(self._loader, "in_order", True))
+            return self.has_workers and is_free
+
+        errands.finish()
+        self.looks_ahead = all(together(start)) and world.has_peers()
         return started[0]
+
+    @staticmethod
+    def iterator_of(items: Iterator[Any]) -> Any:
+        """The DataLoader's own, behind what `start_epoch` gave."""
+        return items.items if isinstance(items, Replay) else items
 
     def _start(self, position: Position) -> Iterator[Any]:
         if self._is_persistent and self._epochs > 1 and not self._has_started:
@@ -126,14 +143,15 @@ class Feed:
         if (position := self._started) is None:
             return iter(())
         order = Replay(self._loader.batch_sampler, position, self._states, list)
-        seeded = ON_HOST if position.is_by_row else () if self.has_workers else position.unshared
+        seeded = draws.GLOBAL if position.is_by_row else () if self.has_workers else position.unshared
         # Workers take turns, and each has a stream of draws, so a batch must go to the worker that it would have.
         turns = [rows.SKIP] * (position.batches % self._workers if self._reads_all and self.has_workers else 0)
         feed = weakref.proxy(self)
 
         def task(number: int, indices: list[Any]) -> Task:
             states = feed._unsent_states.pop(number % feed._workers, None) if feed.has_workers else None
-            return Task(position.seed, number, indices, seeded, feed._reads_all, states)
+            rereads = number % _BATCHES_BETWEEN_REREADS == 0 and not feed.is_unsteady and world.has_peers()
+            return Task(position.seed, number, indices, seeded, feed._reads_all, states, rereads)
 
         return itertools.chain(turns, itertools.starmap(task, order))
 

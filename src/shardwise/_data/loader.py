@@ -13,12 +13,18 @@ from shardwise._data.feed import Feed
 
 
 def shard_dataloader(
-    loader: Iterable[Any], mesh: ProcessMesh, dim: str | Sequence[str], *, exact_draws: bool = True
+    loader: Iterable[Any],
+    mesh: ProcessMesh,
+    dim: str | Sequence[str],
+    *,
+    exact_draws: bool = True,
+    every_row: bool = False,
 ) -> ShardedLoader:
     """Yield the batches of `loader`, in its order, with each tensor's first dim sharded along a mesh dim.
 
     All ranks iterate together. For each batch they add up a checksum, and swap its strings, or its samples if the
-    collate function is a custom one. A rank reads only its own rows of a map-style dataset.
+    collate function is a custom one; with workers, they do so while the step before runs. A rank reads only its own
+    rows of a map-style dataset.
 
     Args:
         loader: the DataLoader, or other iterable of batches, that one device would use. Its batch size is the
@@ -27,32 +33,39 @@ def shard_dataloader(
         dim: the mesh dim that shards them, or several.
         exact_draws: if the dataset draws random numbers, every rank reads every row, to draw them as one device
             does. With False, or under `random_mode("fast")`, each row gets a seed of its own instead.
+        every_row: each rank runs the loader as it is, and keeps its shard. It is for a dataset with a state that
+            shardwise cannot see, such as a generator inside a C library.
 
     Returns:
         An iterable with the loader's length and attributes, and with `state_dict` and `load_state_dict`.
 
     Raises:
         ValueError: the loader divides its data by rank already, or the mesh has no such dim.
-        RuntimeError: while iterating, if the ranks' batches differ.
+        RuntimeError: while iterating, if the ranks' batches differ, or the dataset turns out to need `every_row`.
 
     Example:
         >>> loader = torch.utils.data.DataLoader(range(6), batch_size=4)
         >>> [batch.tolist() for batch in sw.shard_dataloader(loader, sw.init_mesh(dp=-1), "dp")]
         [[0, 1, 2, 3], [4, 5]]
     """
-    return ShardedLoader(loader, mesh, dim, exact_draws)
+    return ShardedLoader(loader, mesh, dim, exact_draws, every_row)
 
 
 class ShardedLoader:
     """What `shard_dataloader` returns. Other attributes, such as `dataset`, are those of the loader."""
 
     def __init__(
-        self, loader: Iterable[Any], mesh: ProcessMesh, dim: str | Sequence[str], exact_draws: bool = True
+        self,
+        loader: Iterable[Any],
+        mesh: ProcessMesh,
+        dim: str | Sequence[str],
+        exact_draws: bool = True,
+        every_row: bool = False,
     ) -> None:
         self._loader = loader
         dim_names = tuple(dim) if isinstance(dim, list | tuple) else (dim,)
         _check(loader, dim_names)
-        self._feed = Feed(loader, grid_of(mesh), dim_names, exact_draws)
+        self._feed = Feed(loader, grid_of(mesh), dim_names, exact_draws, every_row)
 
     def __len__(self) -> int:
         return len(self._feed)

@@ -84,7 +84,7 @@ class Replay:
         self._position, self._states, self._convert = position, states, convert
         self._number, self._has_begun = 0, False
         with own_draws(position.unshared, position.seed, "start"):
-            self._items = iter(source)
+            self.items = iter(source)
 
     def __iter__(self) -> Replay:
         return self
@@ -102,7 +102,7 @@ class Replay:
     def _pull(self) -> Any:
         self._number += 1
         with own_draws(self._position.unshared, self._position.seed, "order", self._number):
-            return self._convert(next(self._items))
+            return self._convert(next(self.items))
 
     def _skip(self) -> None:
         position = self._position

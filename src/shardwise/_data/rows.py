@@ -14,10 +14,12 @@ from torch.utils.data import Dataset, default_collate, get_worker_info
 
 from shardwise._checkpoint import files
 from shardwise._data import batches
-from shardwise._data.draws import ON_HOST, Watch, generators_in, own_draws, seed_generators
+from shardwise._data.draws import GLOBAL, ON_HOST, Watch, generators_in, own_draws, seed_generators
 from shardwise._layout.grid import Coordinate
 from shardwise._layout.sharding import even_sharding, runs
 from shardwise._utils import generators
+
+_REREADS = 32  # so many that ranks with unrelated coin flips do not get the same ones
 
 
 class Task(NamedTuple):
@@ -29,6 +31,7 @@ class Task(NamedTuple):
     seeded: Sequence[str] = ()  # the global generators that are seeded for each row
     reads_all: bool = False
     worker_states: Any = None  # of the generators of the worker that gets it, after a resume
+    rereads: bool = False  # whether to try if the dataset has a state that no `Watch` sees
 
 
 SKIP = Task(0, -1, [])  # uses up a worker's turn
@@ -39,6 +42,7 @@ class Rows(NamedTuple):
     content: Any = None  # collated, or else pickled samples, or None if there are none to give
     has_drawn: bool = False  # from a generator that the other rows share, so that it is not one device's
     worker_states: bytes | None = None  # pickled, which keeps them from the thread that pins memory
+    rereads: str = ""  # a digest of what one row gave time after time, if that was not always the same
 
 
 class Share(NamedTuple):
@@ -72,7 +76,7 @@ class RowReader(Dataset[Any]):
         return [held for held in generators_in(self.dataset, self.collate) if held not in self.private]
 
     def watch(self, task: Task) -> Watch:
-        return Watch([name for name in ON_HOST if name not in task.seeded], self.own)
+        return Watch([name for name in GLOBAL if name not in task.seeded], self.own)
 
     def __getitem__(self, task: Task) -> Rows:
         if task.number < 0:
@@ -80,16 +84,36 @@ class RowReader(Dataset[Any]):
         if task.reads_all:
             return self._read_as_one_device(task)
         rows, watch = self.share.of(len(task.indices)), self.watch(task)
+        private = Watch((), self.private) if task.rereads and rows else None
         try:
             samples = self.read(task, rows)
         finally:
             has_drawn = watch.undo()
+        found = Rows(task, None, has_drawn, None, self._rereads(task, rows[0], samples[0], private) if private else "")
         if has_drawn or not rows:
-            return Rows(task, has_drawn=has_drawn)
+            return found
         try:
-            return Rows(task, default_collate(samples) if self.collates else pickled(samples))
+            return found._replace(content=default_collate(samples) if self.collates else pickled(samples))
         except Exception:
-            return Rows(task)  # all ranks then read and collate the batch, which gives one device's result or error
+            return found  # all ranks then read and collate the batch, which gives one device's result or error
+
+    def _rereads(self, task: Task, row: int, sample: Any, private: Watch) -> str:
+        """With every known generator as it was, a row should give the same sample. If not, try the first row."""
+        known, later = self.watch(task), Watch((), self.private)
+
+        def digest(row: int) -> str:
+            private.undo()
+            try:
+                return batches.digest(self.read(task, range(row, row + 1))[0])
+            except Exception as error:
+                return type(error).__name__
+            finally:
+                known.undo()
+
+        first = batches.digest(sample)
+        digests = [] if digest(row) == first else [digest(0) for _ in range(_REREADS)]
+        later.undo()
+        return batches.digest(digests) if len(set(digests)) > 1 else ""
 
     def _read_as_one_device(self, task: Task) -> Rows:
         if task.worker_states is not None:
