@@ -13,7 +13,6 @@ import cuda_standin
 import shardwise as sw
 from ranks import DIM_NAMES, Pools, RankSession, RemoteTest, Setting
 from shardwise._comm import world
-from shardwise._tensor import pipeline_hooks
 from strict_transport import strict_backend
 
 # A test file that uses one of these starts processes, or takes seconds to build a model.
@@ -79,9 +78,6 @@ def setting(request):
     setting = getattr(request, "param", None)
     on_cuda = setting is not None and setting.device_type == "cuda"
     torch.manual_seed(0)
-    # A mesh that equals an earlier test's stage would still count as one.
-    pipeline_hooks.parents().clear()
-    pipeline_hooks.readers().clear()
     if on_cuda and cuda_standin.is_loaded():
         world.join()
         world.current.backend.stages_through_cpu = False  # take NCCL's branches, though gloo carries the tensors

@@ -1,5 +1,6 @@
 """Between steps, the tensors of different stages act as on one device."""
 
+import contextlib
 import copy
 import functools
 
@@ -11,6 +12,7 @@ import shardwise as sw
 from compare import assert_same
 from pipelined import CLOSE, blocks, inputs, rows_on_y, squares, step_on_one_device
 from ranks import on_mesh
+from shardwise._parallel.pipeline import reads
 
 OTHERS = ["ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "Muon", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"]
 
@@ -74,3 +76,56 @@ def test_only_a_values_own_stage_may_read_it_alone(mesh):
         with pytest.raises(RuntimeError, match="did not run this line"):
             model[1][0].bias.sum().item()
     assert pipe.step(squares, inputs(2)).isfinite()
+
+
+@on_mesh((2,), (2, 2))
+def test_an_equal_sub_mesh_is_no_stage(mesh):
+    pipe = sw.Pipeline(blocks(2), mesh, "x")
+    assert pipe.meshes[0] == mesh[0]
+    own = sw.shard_tensor(torch.ones(1), mesh[0], [None])
+    if mesh[0].coordinate is None:
+        with pytest.raises(RuntimeError, match="outside the tensor's"):
+            own.item()
+    else:
+        assert own.item() == 1
+    assert sw.shard_tensor(torch.ones(1), pipe.meshes[0], [None]).item() == 1
+
+
+@on_mesh((2,), (2, 2))
+def test_tensors_on_an_equal_sub_mesh_mix_with_a_stage(mesh):
+    def program(model, step):
+        first, last = model[0][0], model[1][0]
+        is_staged = isinstance(first.bias, sw.DistTensor)
+
+        def placed(tensor, stage):
+            return sw.shard_tensor(tensor, mesh[stage], [None]) if is_staged else tensor
+
+        values = torch.linspace(0, 1, len(first.bias))
+        scale, total = placed(values.clone(), 0).requires_grad_(), placed(values.clone(), 1)
+        first.register_forward_hook(lambda module, args, result: result * scale)
+        last.register_forward_hook(lambda module, args, result: result * scale + total)
+        loss = step()
+        with torch.no_grad():
+            total.add_(last.bias.grad)
+            first.bias.sub_(scale)
+        last.bias.data = total
+        total.mul_(2)
+        shown = [sw.reshard(t, mesh, [None]) if is_staged else t for t in (total, scale.detach())]
+        return loss, shown, (first.bias * scale).sum().item(), first.weight.grad
+
+    on_both(mesh, blocks(2), program)
+
+
+@on_mesh((2,))
+def test_a_lone_read_ends_though_the_stage_waits_out_of_sight(mesh, monkeypatch):
+    model = blocks(2)
+    sw.Pipeline(model, mesh, "x")
+
+    def read(seconds):
+        monkeypatch.setattr(reads, "_SECONDS_TO_WAIT", seconds)
+        return model[0][0].bias.isfinite().all().item()
+
+    for is_alone in (True, False):
+        with pytest.raises(RuntimeError, match="within 0.2 s") if is_alone and sw.rank() else contextlib.nullcontext():
+            assert (is_alone and not sw.rank()) or read(0.2 if is_alone else 60)
+        torch.distributed.barrier()

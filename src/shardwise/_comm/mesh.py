@@ -107,10 +107,10 @@ class ProcessMesh:
         return world.group(self.grid.peer_ranks(self.coordinate, axes))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, ProcessMesh) and self.grid is other.grid
+        return isinstance(other, ProcessMesh) and self.grid.plain is other.grid.plain
 
     def __hash__(self) -> int:
-        return hash(self.grid)
+        return hash(self.grid.plain)
 
     def __repr__(self) -> str:
         return repr(self.grid)

@@ -15,6 +15,7 @@ from shardwise._tensor import convert, non_member, pipeline_hooks, tracing
 from shardwise._tensor.convert import copy_to
 from shardwise._tensor.dist_tensor import DistTensor, wrap
 from shardwise._tensor.links import ensure_reduced
+from shardwise._tensor.pipeline_hooks import StageGrid
 from shardwise._tensor.spec import Spec
 from shardwise._tensor.sub_mesh import is_strided, joined, on_world, restricted
 from shardwise._utils.trees import map_leaves
@@ -29,6 +30,11 @@ _NUMBER_KEYWORDS: dict[object, tuple[str, ...]] = {
 def common_grid(call: Call) -> Grid:
     placed = [(position, t._spec.layout) for position, t in enumerate(call.tensors) if isinstance(t, DistTensor)]
     first, grid = min(((position, layout.grid) for position, layout in placed), key=lambda pair: len(pair[1].ranks))
+    if any(layout.grid is not grid and layout.grid.plain is grid.plain for _, layout in placed):
+        # A stage and an equal sub-mesh meet where the op writes, or else on the stage.
+        equal = [(position, layout.grid) for position, layout in placed if layout.grid.plain is grid.plain]
+        written = call.written_positions()
+        first, grid = max(equal, key=lambda pair: (pair[0] in written, isinstance(pair[1], StageGrid)))
     for position, layout in placed:
         if layout.grid is not grid and restricted(layout, grid) is None:
             raise ValueError(
@@ -66,7 +72,7 @@ def needs_joining(call: Call, grid: Grid) -> bool:
 
 def _read_as_numbers(call: Call, grid: Grid) -> list[str]:
     """The keywords whose tensor the kernel reads, which it cannot do on ranks that have no values of `grid`."""
-    names = _NUMBER_KEYWORDS.get(call.op.spelling.key, ()) if grid in pipeline_hooks.parents() else ()
+    names = _NUMBER_KEYWORDS.get(call.op.spelling.key, ()) if isinstance(grid, StageGrid) else ()
     return [name for name in names if isinstance(call.kwargs.get(name), Tensor) and not call.kwargs[name].ndim]
 
 
@@ -107,18 +113,18 @@ def run_across_meshes(call: Call, again: RunOp) -> Any:
 
 def _on_all_stages(call: Call) -> list[Tensor] | None:
     """Outside a model, tensors of different stages meet on the pipeline's whole mesh, or where one is written."""
-    parents, operands = pipeline_hooks.parents(), list(call.tensors)
+    operands = list(call.tensors)
     staged = {
         position: tensor._spec.layout
         for position, tensor in enumerate(operands)
-        if isinstance(tensor, DistTensor) and tensor._spec.layout.grid in parents
+        if isinstance(tensor, DistTensor) and isinstance(tensor._spec.layout.grid, StageGrid)
     }
-    wholes = set.intersection(*(parents[layout.grid] for layout in staged.values())) if staged else set()
+    wholes = {pipeline_hooks.whole_of(layout.grid) for layout in staged.values()}
     homes = {staged[position].grid for position in call.written_positions() if position in staged}
     leaving = {position: layout for position, layout in staged.items() if layout.grid not in homes}
-    if not wholes or not leaving or len(homes) > 1:
+    if len(wholes) != 1 or not leaving or len(homes) > 1:
         return None
-    whole = min(wholes, key=lambda grid: (grid.ranks, grid.shape, grid.names))
+    (whole,) = wholes
     scalars: dict[tuple[Grid, torch.dtype], list[int]] = {}
     for position, layout in leaving.items():
         if layout.shape:

@@ -24,7 +24,7 @@ def as_distributed(tensor: Tensor, like: Layout) -> DistTensor:
     if isinstance(tensor, DistTensor):
         if tensor._link is not None:
             tensor._link.update(tensor)
-        return tensor
+        return tensor if tensor._spec.layout.grid is like.grid else sub_mesh.on_equal_grid(tensor, like.grid)
     if non_member.has_non_members(like.grid):
         return sub_mesh.joined(tensor, like.grid)
     return wrap(tensor, Spec.like(tensor, Layout(like.grid, tensor.shape)))

@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 
 from shardwise import _internals
-from shardwise._comm import store, world
+from shardwise._comm import store, waits, world
+from shardwise._comm.transport import Collective
 from shardwise._layout.grid import Grid
 from shardwise._layout.strides import dense_strides
 from shardwise._rules.call import Call
@@ -82,6 +83,32 @@ def needs_report(call: Call) -> bool:
     return bool(watcher.draws)
 
 
+class Notice(NamedTuple):
+    """A value that a mesh's first rank posts for the ranks outside.
+
+    With a lane, in which numbers rise, a wait for it raises if that rank waits for this one elsewhere.
+    """
+
+    key: str
+    sender: int
+    readers: int | None  # if it is known how many
+    lane: str = ""
+    number: int = 0
+
+    def post(self, value: object) -> None:
+        if self.lane:
+            waits.reached()[self.lane] = self.number
+        store.post(self.key, value)
+
+    def waiting(self, what: str) -> waits.Wait:
+        purpose = f"{what}, on a mesh that this rank is outside of"
+        return waits.Wait(Collective("header", (self.sender, world.rank()), 0, purpose=purpose), self.lane, self.number)
+
+    def read(self, what: str) -> Any:
+        with self.waiting(what):
+            return store.read(self.key, self.readers)
+
+
 class _Result(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -105,9 +132,9 @@ def run_and_report(op: str, grid: Grid, shards: list[Tensor], written: Sequence[
     if _is_private():
         return run()
     me, device = world.rank(), shards[0].device
-    key, readers = _next_report(grid, op, [(t.shape, t.dtype, t.requires_grad) for t in shards])
+    notice = _next_report(grid, op, [(t.shape, t.dtype, t.requires_grad) for t in shards])
     if grid.coordinate(me) is None:
-        return _follow(op, store.read(key, readers), shards)
+        return _follow(op, notice.read(op), shards)
     if me != grid.ranks[0]:
         return run()
 
@@ -117,7 +144,7 @@ def run_and_report(op: str, grid: Grid, shards: list[Tensor], written: Sequence[
         result = run()
     except Exception as error:
         kind = type(error) if type(error).__module__ == "builtins" else RuntimeError
-        store.post(key, _Report(op, kind(str(error))))
+        notice.post(_Report(op, kind(str(error))))
         raise
 
     def describe(tensor: Tensor) -> _Result:
@@ -130,37 +157,37 @@ def run_and_report(op: str, grid: Grid, shards: list[Tensor], written: Sequence[
     described = map_leaves(Tensor, describe, tuple(result) if container else result)
     changed = tuple((position, _sources(shards[position], edges)) for position in written)
     after = generators.state_of(generators.default_for(device))
-    store.post(key, _Report(op, None, described, container, changed, None if after == state else after))
+    notice.post(_Report(op, None, described, container, changed, None if after == state else after))
     return result
 
 
-def _next_report(grid: Grid, *call: object) -> tuple[str, int | None]:
-    """The key of the report for this call, and how many ranks will read it if that is known."""
+def _next_report(grid: Grid, *call: object) -> Notice:
     tracing.refuse("ranks outside the mesh wait for its result")
     if pipeline_hooks.current is not None and (key := pipeline_hooks.current.notice_key(grid, call[0])) is not None:
-        return key, world.world_size() - len(grid.ranks)
-    readers = None
+        return Notice(key, grid.ranks[0], world.world_size() - len(grid.ranks))
+    readers, lane = None, ""
     # Ranks outside may recompute less of a checkpoint than those inside, so backward counts each kind apart.
     if _internals.current_graph_task() < 0:
         _serials()[grid.ranks] += 1
         _calls_in_backward().pop(grid.ranks, None)
-        call, readers = (), world.world_size() - len(grid.ranks)
+        call, readers, lane = (), world.world_size() - len(grid.ranks), f"reports/{hash(grid.ranks)}"
     else:
         earlier = _calls_in_backward().setdefault(grid.ranks, collections.Counter())
         earlier[repr(call)] += 1
         call = (*call, earlier[repr(call)])
     name = repr((grid.ranks, _serials()[grid.ranks], call))
-    return "report/" + hashlib.sha256(name.encode()).hexdigest()[:24], readers
+    key = "report/" + hashlib.sha256(name.encode()).hexdigest()[:24]
+    return Notice(key, grid.ranks[0], readers, lane, _serials()[grid.ranks])
 
 
 def tell_non_members(grid: Grid, topic: str, value: _T | None) -> _T:
     """`value`, which only the mesh's ranks know, on every rank."""
     if has_non_members(grid) and not _is_private():
-        key, readers = _next_report(grid, topic)
+        notice = _next_report(grid, topic)
         if world.rank() == grid.ranks[0]:
-            store.post(key, value)
+            notice.post(value)
         elif grid.coordinate(world.rank()) is None:
-            value = store.read(key, readers)
+            value = notice.read(topic)
     assert value is not None
     return value
 

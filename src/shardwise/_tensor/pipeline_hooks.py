@@ -3,16 +3,30 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from shardwise._comm import world
 from shardwise._layout.grid import Grid
 from shardwise._layout.layout import Layout
 from shardwise._rules.call import Call
 from shardwise._tensor.dist_tensor import DistTensor, Made
+
+
+class StageGrid(Grid):
+    """The grid of a pipeline's stage. A tensor's grid tells its stage, so a user's equal sub-mesh is another."""
+
+    parent: Grid
+
+    def read(self, tensor: DistTensor, what: str) -> Tensor | None:
+        """What takes the place of `PipelineHooks.read` between passes."""
+        raise NotImplementedError
+
+
+def whole_of(grid: Grid) -> Grid:
+    """For a stage, the mesh that its pipeline divides. Any other grid is its own."""
+    return grid.parent if isinstance(grid, StageGrid) else grid
 
 
 class PipelineHooks:
@@ -60,15 +74,13 @@ class PipelineHooks:
 
 # Not per thread: checkpoints of CUDA tensors are recomputed on other threads.
 current: PipelineHooks | None = None
-# For the stages of every pipeline so far, the meshes that they divide.
-parents = world.local(dict[Grid, set[Grid]])
-# For the same stages, what takes the place of `PipelineHooks.read` between passes.
-readers = world.local(dict[Grid, Callable[[DistTensor, str], Tensor | None]])
 
 
 def read(tensor: DistTensor, what: str) -> Tensor | None:
-    reader = readers().get(tensor._spec.layout.grid) if current is None else current.read
-    return None if reader is None else reader(tensor, what)
+    if current is not None:
+        return current.read(tensor, what)
+    grid = tensor._spec.layout.grid
+    return grid.read(tensor, what) if isinstance(grid, StageGrid) else None
 
 
 def activate(hooks: PipelineHooks | None) -> None:

@@ -30,6 +30,8 @@ def world_grid() -> Grid:
 
 def restricted(layout: Layout, part: Grid) -> Layout | None:
     """The same shards seen from a sub-mesh, if its ranks hold the full tensor between them."""
+    if layout.grid.plain is part.plain:
+        return Layout(part, layout.shape, layout.shardings)
     axes = layout.grid.axes_in(part)
     if axes is None or not layout.sharded_axes <= set(axes):
         return None
@@ -54,6 +56,8 @@ def joined(tensor: Tensor, grid: Grid) -> DistTensor:
     """The tensor on a sub-mesh, with no traffic. Its gradient is sent from there to all who hold it."""
     guest = ensure_reduced(tensor) if isinstance(tensor, DistTensor) else on_world(tensor)
     spec, source = guest._spec, guest._spec.layout
+    if source.grid.plain is grid.plain:
+        return on_equal_grid(guest, grid)
     target = Layout(grid, source.shape) if source.is_replicated else restricted(source, grid)
     assert target is not None
     if guest.requires_grad and torch.is_grad_enabled():

@@ -85,11 +85,8 @@ class Pipeline:
         for name, module in model.named_modules():
             if id(module) in split.modules:
                 module.forward = StagedForward(module, name, model, stages, split.modules[id(module)], skip_modules)
-        for grid in stages.grids if len(stages.grids) > 1 else ():
-            pipeline_hooks.parents().setdefault(grid, set()).add(stages.parent)
-            pipeline_hooks.readers()[grid] = reads.read
-            if world.has_peers() and world.rank() == grid.ranks[0]:
-                reads.end_reads_at_exit()
+        if len(stages.grids) > 1 and world.has_peers() and world.rank() == stages.grids[stages.position].ranks[0]:
+            reads.end_reads_at_exit()
 
     @scopes.inside("Pipeline.step")
     def step(self, loss_fn: Callable[[Any, Any], Tensor], microbatches: Iterable[Any]) -> Tensor:

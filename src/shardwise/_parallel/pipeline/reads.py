@@ -10,25 +10,26 @@ import collections
 import contextlib
 import functools
 import sys
+import zlib
 
 from torch import Tensor
 
 from shardwise import _internals
-from shardwise._comm import store, waits, world
-from shardwise._comm.transport import Collective
-from shardwise._parallel.pipeline.router import Progress, passes, post_progress
-from shardwise._tensor import convert, tracing
+from shardwise._comm import store, world
+from shardwise._parallel.pipeline.progress import Progress, passes, post_progress
+from shardwise._tensor import convert, non_member, tracing
 from shardwise._tensor.dist_tensor import DistTensor
 from shardwise._utils import callsite
 
 _MOST_BYTES = 2**20
+_SECONDS_TO_WAIT = 60.0
 _PASSES_TO_KEEP = 256  # a value that no other rank has read by then was for its stage alone
 
 
 class _Reads:
     def __init__(self) -> None:
         self.number = -1  # of the latest pass
-        self.counts: collections.Counter[int] = collections.Counter()
+        self.counts: collections.Counter[str] = collections.Counter()
         self.posted: collections.deque[tuple[int, str]] = collections.deque()
 
 
@@ -42,27 +43,47 @@ def read(tensor: DistTensor, what: str) -> Tensor | None:
     tracing.refuse("it reads a stage's values")
     if reads.number != number:
         reads.number, reads.counts = number, collections.Counter()
-    site, first = callsite.site(what, layout, tensor.dtype), layout.grid.ranks[0]
-    reads.counts[site] += 1
-    key = f"value/{first}/{number}/{site}/{reads.counts[site]}"
+    first = layout.grid.ranks[0]
+    lane = f"value/{first}/{callsite.site(what)}"
+    reads.counts[lane] += 1
+    serial = number * 2**32 + reads.counts[lane]
+    key = f"{lane}/{serial}/{zlib.crc32(repr((layout, tensor.dtype)).encode())}"
+    notice = non_member.Notice(key, first, world.world_size() - len(layout.grid.ranks), lane, serial)
     shard = convert.local_in(tensor.detach(), layout.replicated())
     if me == first:
-        store.post(key, shard.cpu().clone())
+        notice.post(shard.cpu().clone())
         reads.posted.append((number, key))
         while reads.posted[0][0] < number - _PASSES_TO_KEEP:
             store.remove(reads.posted.popleft()[1])
     if layout.grid.coordinate(me) is not None:
         return shard
-    # On record, in case the stage waits for this rank elsewhere.
-    with waits.Wait(Collective("header", (first, me), 0, purpose=f"{what} of a pipeline's stage"), key, 1):
-        has_moved_on = store.wait_unless(key, f"progress/{first}", lambda progress: progress.begun > number)
-    if has_moved_on:
-        raise RuntimeError(
-            f"at {callsite.user_line()} rank {me} needs values of a pipeline's stage, whose rank {first} did not run "
-            f"this line; call {what} on all ranks, and only print on one"
-        )
-    shared: Tensor = store.read(key, world.world_size() - len(layout.grid.ranks))
+    if (complaint := _await_value(notice, what, number)) is not None:
+        reads.counts[lane] -= 1  # the stage has not counted it
+        raise RuntimeError(f"at {callsite.user_line()} rank {me} needs values of a pipeline's stage, {complaint}")
+    shared: Tensor = notice.read(what)
     return shared
+
+
+def _await_value(notice: non_member.Notice, what: str, number: int) -> str | None:
+    """None once it is posted; otherwise why it will not be."""
+    key, first, advice = notice.key, notice.sender, f"call {what} on all ranks, and only print on one"
+    # The stage may be waiting for this rank where we cannot see it, as in torch's own barrier.
+    seconds = min(_SECONDS_TO_WAIT, world.timeout().total_seconds() / 2)
+
+    def has_moved_on() -> bool:
+        progress = store.peek(f"progress/{first}")
+        return progress is not None and progress.begun > number
+
+    with notice.waiting(what):
+        is_in_time = store.poll(lambda: store.peek(key) is not None or has_moved_on(), seconds)
+    if store.peek(key) is not None:
+        return None
+    if is_in_time:
+        return f"whose rank {first} did not run this line; {advice}"
+    return (
+        f"whose rank {first} has not run this line within {seconds:g} s; {advice}. "
+        "If that rank is only slow, call shardwise.barrier() first"
+    )
 
 
 @functools.cache

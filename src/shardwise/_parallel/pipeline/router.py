@@ -20,6 +20,7 @@ from shardwise._comm import store, world
 from shardwise._comm.mailbox import PeerStopped
 from shardwise._layout.grid import Grid
 from shardwise._layout.layout import Layout
+from shardwise._parallel.pipeline.progress import Progress, passes, post_progress
 from shardwise._parallel.pipeline.stages import Stages
 from shardwise._rules.call import Call
 from shardwise._tensor import convert, non_member, pipeline_hooks, sub_mesh, tracing
@@ -43,25 +44,6 @@ class _Overtaken(Link):
             "a view or alias of this tensor was changed in place by a later pipeline stage, so its values are out of "
             "date; write that op out of place (x = x + y), or split the model elsewhere"
         )
-
-
-class _Passes:
-    begun = 0  # the same on all ranks
-
-
-passes = world.local(_Passes)
-
-
-class Progress(NamedTuple):
-    """The numbers of a stage's latest passes, by which others know what they need not wait for."""
-
-    begun: int
-    ended: int
-    has_failed: bool = False
-
-
-def post_progress(progress: Progress) -> None:
-    store.post(f"progress/{world.rank()}", progress)
 
 
 class Router(pipeline_hooks.PipelineHooks):
@@ -175,7 +157,7 @@ class Router(pipeline_hooks.PipelineHooks):
             is_inside = wanted is not None and sub_mesh.restricted(tensor._spec.layout, target.grid) is not None
             return sub_mesh.joined(tensor, target.grid) if is_inside else tensor, target
         if target.grid is stages.parent:
-            return tensor, sub_mesh.restricted(target, stages.grids[holder]) or target
+            return tensor, sub_mesh.restricted(target, tensor._spec.layout.grid) or target
         if wanted is not None and wanted > holder:
             tensor = self.resharded(tensor, wanted)
             self.reach(wanted)

@@ -6,28 +6,43 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
+from torch import Tensor
+
 from shardwise._comm import world
 from shardwise._layout.grid import Grid
 from shardwise._layout.layout import Layout
+from shardwise._parallel.pipeline import reads
 from shardwise._tensor.dist_tensor import DistTensor
+from shardwise._tensor.pipeline_hooks import StageGrid
 
 
-class _LaterGrid(Grid):
-    """The ranks of a stage of the first turn, as a later stage. A tensor's mesh tells its stage, so it is another."""
+class _Stage(StageGrid):
+    axis_of_stages: int
+    index: int
+    sub_grid: Grid
 
-    origin: tuple[Grid, int]
+    @property
+    def turn(self) -> int:
+        return self.index // self.parent.shape[self.axis_of_stages]
+
+    @property
+    def plain(self) -> Grid:
+        return self if self.turn else self.sub_grid
+
+    def read(self, tensor: DistTensor, what: str) -> Tensor | None:
+        return reads.read(tensor, what)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _later, self.origin
+        return _stage, (self.parent, self.axis_of_stages, self.index)
 
     def __repr__(self) -> str:
-        return f"{self.origin[0]} in turn {self.origin[1]}"
+        return f"{self.sub_grid} in turn {self.turn}" if self.turn else repr(self.sub_grid)
 
 
 @functools.cache
-def _later(first: Grid, turn: int) -> Grid:
-    grid = object.__new__(_LaterGrid)
-    vars(grid).update(vars(first), origin=(first, turn))
+def _stage(parent: Grid, axis: int, index: int) -> Grid:
+    grid, sub_grid = object.__new__(_Stage), parent.select({axis: index % parent.shape[axis]})
+    vars(grid).update(vars(sub_grid), parent=parent, axis_of_stages=axis, index=index, sub_grid=sub_grid)
     return grid
 
 
@@ -38,9 +53,9 @@ class Stages:
         ranks, place = parent.shape[axis], parent.coordinate(world.rank())
         assert place is not None
         self.parent, self.axis, self.ranks, self.turns, self.position = parent, axis, ranks, turns, place[axis]
-        firsts = [parent.select({axis: index}) for index in range(ranks)] if ranks > 1 else [parent]
-        self.grids = [_later(grid, turn) if turn else grid for turn in range(turns) for grid in firsts]
-        self.indices = {grid: index for index, grid in enumerate(self.grids)}
+        self.grids = [_stage(parent, axis, index) for index in range(turns * ranks)] if ranks > 1 else [parent]
+        # While the model runs, a tensor on an equal sub-mesh counts as the stage's.
+        self.indices = {each: index for index, grid in enumerate(self.grids) for each in (grid, grid.plain)}
         # A tensor keeps its layout from stage to stage, so a rank only talks to those at its own place in theirs.
         self.partners = parent.peer_ranks(place, [axis])
         beside = {self.position - 1, self.position + 1}

@@ -19,7 +19,7 @@ from shardwise._parallel.pipeline.courier import NOW
 from shardwise._parallel.pipeline.inputs import Inputs
 from shardwise._parallel.pipeline.outcomes import Findings, Outcome
 from shardwise._parallel.pipeline.overlap import Overlap, Verdicts
-from shardwise._parallel.pipeline.router import Progress, passes
+from shardwise._parallel.pipeline.progress import Progress, passes
 from shardwise._parallel.pipeline.schedules import Pass
 from shardwise._parallel.pipeline.stages import Stages
 from shardwise._parallel.pipeline.step_router import Crossing, Microbatch, StepRouter

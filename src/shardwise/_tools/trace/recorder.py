@@ -146,7 +146,7 @@ class Recorder(observer.Observer):
         call = self._running_call()
         operands = leaves(DistTensor, call.args)[:1] if call is not None and not loads else []
         for layout in [tensor._spec.layout for tensor in operands] + [load.source for load in loads[:1]]:
-            for grid in (*pipeline_hooks.parents().get(layout.grid, ()), layout.grid):
+            for grid in (pipeline_hooks.whole_of(layout.grid), layout.grid):
                 self.grids[grid] = self.grids.pop(grid, None)
         return next((dims for grid in reversed(self.grids) if (dims := _dims_between(grid, ranks))), ())
 
