@@ -272,23 +272,6 @@ def test_variable_sets_the_flag(mesh):
 
 
 @on_mesh((2,))
-@pytest.mark.parametrize("name", ["data", "grad"])
-def test_an_assignment_that_cannot_share_memory_raises_after_a_write(mesh, name):
-    put, flat = putter(mesh), torch.ones(8)
-    x, other = put(torch.zeros(2, 2), "x"), put(torch.ones(2, 2), None, "x")
-    setattr(x, name, flat[4:].view(2, 2))
-    assert getattr(x, name).sum() == 4
-    flat *= 2
-    with pytest.raises(RuntimeError, match=f"x.{name} = value` shares memory"):
-        getattr(x, name).sum()
-    setattr(x, name, other)
-    getattr(x, name).mul_(2)
-    assert getattr(x, name).sum() == 8
-    with pytest.raises(RuntimeError, match="assign value.clone"):
-        other.sum()
-
-
-@on_mesh((2,))
 def test_torch_distributed_refuses_a_dist_tensor(mesh):
     x, dist = putter(mesh)(torch.ones(4), "x"), torch.distributed
     for call in (

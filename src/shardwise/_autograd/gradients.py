@@ -13,9 +13,8 @@ from shardwise._autograd import sharded_grad, unsharded
 from shardwise._autograd.grad_proxy import GradProxy
 from shardwise._comm.lineage import Lineage
 from shardwise._reshard.run import in_order
-from shardwise._tensor import convert, provenance
+from shardwise._tensor import assigned, convert, provenance
 from shardwise._tensor.dist_tensor import DistTensor, local_of, wrap
-from shardwise._tensor.links import watch_copy
 from shardwise._tensor.spec import Fit, Spec
 
 
@@ -72,10 +71,13 @@ def set_grad(tensor: DistTensor, value: Tensor | None) -> None:
     if value is not None and sharded_grad.keeps_sharded(tensor._local, value):
         return
     shard = None if value is None else local_gradient(value, tensor._spec)
+    if value is not None and shard is not None and not assigned.can_hold_gradient(value, tensor._spec.layout):
+        shard = shard.clone()
     tensor._local.grad = shard
     tensor._wrapped_grad = value if isinstance(value, DistTensor) and value._local is shard else None
     if value is not None and shard is not local_of(value) and type(copy := get_grad(tensor)) is DistTensor:
-        watch_copy(copy, value, "grad")
+        assigned.tie(copy, value, "x.grad = value")
+        assigned.follow_accumulation(tensor._local)
         provenance.assign(copy, value)
 
 

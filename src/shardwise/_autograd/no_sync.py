@@ -14,6 +14,7 @@ from shardwise._autograd.grad_proxy import GradProxy
 from shardwise._comm import world
 from shardwise._reshard.batched import Summation
 from shardwise._reshard.run import in_order
+from shardwise._tensor.links import count_write
 
 
 class _State:
@@ -156,3 +157,4 @@ def take_all() -> Iterator[tuple[Summation, Tensor, Callable[[Tensor], None]]]:
 
 def _accumulate(leaf: Tensor, total: Tensor) -> None:
     leaf.grad = total if leaf.grad is None else leaf.grad.add_(total)
+    count_write(leaf.grad)

@@ -7,9 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
+from shardwise import _internals
 from shardwise._autograd import sharded_grad
-from shardwise._tensor import convert
+from shardwise._tensor import assigned, convert
 from shardwise._tensor.dist_tensor import DistTensor
+from shardwise._tensor.links import ensure_reduced
 
 
 class _Attribute(property):
@@ -20,9 +22,18 @@ class _Attribute(property):
         self.__name__ = native.__name__
 
 
+def _tie(value: DistTensor, plain: Tensor, assignment: str) -> None:
+    if not _internals.same_storage(value._local, plain):
+        assigned.tie(ensure_reduced(value), plain, assignment)
+
+
 def guard_data(native: Any) -> property:
     def assign(tensor: Tensor, value: Any) -> None:
-        native.__set__(tensor, convert.as_plain(value) if type(value) is DistTensor else value)
+        if type(value) is not DistTensor:
+            native.__set__(tensor, value)
+            return
+        native.__set__(tensor, convert.as_plain(value))
+        _tie(value, tensor, "plain.data = x")
 
     return _Attribute(native, assign)
 
@@ -34,7 +45,8 @@ def guard_grad(native: Any) -> property:
         elif type(value) is not DistTensor:
             native.__set__(tensor, value)
         elif not sharded_grad.keeps_sharded(tensor, value):
-            native.__set__(tensor, convert.as_plain(value))
+            native.__set__(tensor, plain := convert.as_plain(value))
+            _tie(value, plain, "plain.grad = x")
 
     return _Attribute(native, assign)
 

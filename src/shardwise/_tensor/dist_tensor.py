@@ -27,6 +27,7 @@ class Link:
     """State that a tensor and its views share beyond their shard. Most tensors have none; see `links.py`."""
 
     is_partial = False
+    holds_values = False  # whether the shard is the tensor's own memory, and complete
     # Set where the shard is not in its layout until `update`. It plans the calls of such tensors, as `make_plan` does.
     planner: Callable[..., Any] | None = None
 
@@ -150,7 +151,7 @@ class DistTensor(Tensor):
         """
         if self._link is not None:
             self._link.update(self)
-        return self._local if self._link is None else self._local.clone()
+        return self._local if self._link is None or self._link.holds_values else self._local.clone()
 
     # ---- metadata, which never communicates
 

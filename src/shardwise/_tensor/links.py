@@ -19,18 +19,23 @@ from shardwise._comm.collectives import Ranks
 from shardwise._layout.layout import Layout
 from shardwise._reshard.run import my_peers
 from shardwise._tensor import provenance, tracing
-from shardwise._tensor.dist_tensor import DistTensor, Link, local_of
+from shardwise._tensor.dist_tensor import DistTensor, Link
 from shardwise._tensor.reshard import plain_reshard
 
 
 def count_write(shard: Tensor) -> None:
     """Our own counter, on the storage: `.data`, fused optimizers and inference tensors bypass `_version`."""
-    storage: Any = shard.untyped_storage()
-    notes = storage.__dict__
+    count_in(shard.untyped_storage().__dict__)
+
+
+def count_in(notes: dict[str, Any]) -> None:
     notes["shardwise_writes"] = notes.get("shardwise_writes", 0) + 1
     if "shardwise_copies" in notes:
         for copies in notes.pop("shardwise_copies"):
             copies.clear()
+    if "shardwise_ties" in notes:
+        for tie in notes["shardwise_ties"][:]:
+            tie.write_through()
 
 
 class Copies(dict[object, Tensor]):
@@ -161,37 +166,6 @@ class Mirror(Link):
         count_write(self.copy)
         note_write(self.base, self.base_link)
         self._note()
-
-
-class Unshared(Link):
-    """After `x.data = value` had to copy, where one device shares memory: using `x` once `value` is written raises."""
-
-    def __init__(self, own: Tensor, other: Tensor, assignment: str) -> None:
-        self.assignment, self.own_stamp, self.other_stamp = assignment, stamp_of(own), stamp_of(other)
-        self.memory = weakref.ref(other.untyped_storage())
-        self.counter = other.detach()
-        self.counter.data = other.new_empty(0)  # the other's version counter without its memory
-
-    def update(self, tensor: DistTensor) -> None:
-        memory, (writes, version) = self.memory(), self.other_stamp
-        if getattr(memory, "shardwise_writes", writes) != writes or _internals.version_of(self.counter) != version:
-            raise RuntimeError(
-                f"`x.{self.assignment} = value` shares memory on one device, but here it had to copy between layouts, "
-                "and one of the two has been written since; assign value.clone() if they need not share, or else a "
-                "value in x's own layout"
-            )
-        if memory is None or stamp_of(tensor._local) != self.own_stamp:
-            tensor._link = None
-
-
-def watch_copy(tensor: DistTensor, value: Tensor, assignment: str) -> None:
-    """`tensor` has taken the values of `value`, and not its memory."""
-    other = local_of(value)
-    if tensor._local.is_inference() or other.is_inference() or not collectives.has_values(other):
-        return
-    tensor._link = Unshared(tensor._local, other, assignment)
-    if type(value) is DistTensor and value._link is None:
-        value._link = Unshared(other, tensor._local, assignment)
 
 
 def _overwrite(target: Tensor, target_layout: Layout, source: Tensor, source_layout: Layout, history: bool) -> None:

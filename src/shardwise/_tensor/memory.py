@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from shardwise import _internals
-from shardwise._tensor import convert, host_memory, provenance, values
+from shardwise._tensor import assigned, convert, host_memory, provenance, values
 from shardwise._tensor.dist_tensor import DistTensor, Link, local_of, wrap
-from shardwise._tensor.links import Mirror, ensure_reduced, watch_copy
+from shardwise._tensor.links import Mirror, ensure_reduced
 
 _OWN_ATTRIBUTES = {"_local", "_spec", "_link", "_lineage", "_resharded", "_wrapped_grad"}
 
@@ -23,12 +23,12 @@ def set_data(tensor: DistTensor, value: Tensor) -> None:
     layout = tensor._spec.layout.reduced()
     source = ensure_reduced(convert.as_distributed(value.detach(), layout))
     have = source._spec.layout
-    if have.shape == layout.shape and have is not layout:
-        lies_so = have.grid is layout.grid and have.shardings == layout.shardings
-        alias = wrap(source._local, source._spec.with_layout(layout), source._link)
-        source = alias if lies_so else convert.resharded(source, layout)
-        if not lies_so:
-            watch_copy(source, value, "data")
+    target = layout if have.shape == layout.shape else have
+    if have.grid is not target.grid or have.shardings != target.shardings or assigned.is_wider(value, target):
+        source = convert.resharded(source, target)
+        assigned.tie(source, value, "x.data = value")
+    elif have is not target:
+        source = wrap(source._local, source._spec.with_layout(target), source._link)
     use_memory_of(tensor, source)
     provenance.assign(tensor, value)
 
