@@ -213,3 +213,20 @@ def test_gradients_of_norms_treat_infinities_as_one_device_does(mesh, ord):
 def test_so_do_those_of_other_reductions(mesh, name):
     one_infinity = torch.tensor([[1, 2, INF, 3, 0], [1, 2, -INF, 3, 4]])
     check(mesh, lambda x: getattr(torch, name)(x, 1), torch.cat([awkward().detach(), one_infinity]).requires_grad_())
+
+
+@on_mesh((2,))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    "odd", [[INF], [-INF], [INF, INF], [INF, -INF], [NAN]], ids=str
+)
+def test_the_gradient_of_a_spread_with_an_infinity(mesh, dtype, odd):
+    def program(put):
+        data, found = torch.randn(6, 3, dtype=dtype), []
+        data[[1, 4][: len(odd)], 1] = torch.tensor(odd, dtype=dtype)
+        for spread in (torch.var, torch.std, lambda x: x.var(0), lambda x: torch.var_mean(x, 0)[0]):
+            result = spread(x := put(data, "x", requires_grad=True))
+            found += [result, *torch.autograd.grad(result.sum(), x)]
+        return found
+
+    same_as_one_device(mesh, program)

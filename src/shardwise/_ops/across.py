@@ -76,7 +76,7 @@ def moments(x: Tensor, dims: list[int]) -> tuple[Tensor, Tensor]:
     double precision has to spare for any narrower input; doubles are centred first.
     """
     count, double = math.prod(x.shape[dim] for dim in dims), torch.promote_types(x.dtype, torch.float64)
-    origin = x.detach().mean(dims, True) if x.dtype is double else None
+    origin = x.detach().mean(dims, True).nan_to_num(0, 0, 0) if x.dtype is double else None
 
     def terms(shard: Tensor) -> list[Tensor]:
         held, values = math.prod(shard.shape[dim] for dim in dims), shard.to(wide(shard.dtype))
@@ -88,7 +88,9 @@ def moments(x: Tensor, dims: list[int]) -> tuple[Tensor, Tensor]:
 
     total, squares = combined("sum", dims, terms, x if origin is None else x - origin)
     mean = total / count
-    return mean if origin is None else mean + origin, torch.real(squares - _inner(mean, total)).clamp_min(0)
+    spread = torch.real(squares - _inner(mean, total))
+    # Unlike a clamp, this lets the gradient of a NaN through.
+    return mean if origin is None else mean + origin, spread.masked_fill(spread < 0, 0)
 
 
 def _inner(first: Tensor, second: Tensor) -> Tensor:
