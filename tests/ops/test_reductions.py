@@ -217,9 +217,7 @@ def test_so_do_those_of_other_reductions(mesh, name):
 
 @on_mesh((2,))
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize(
-    "odd", [[INF], [-INF], [INF, INF], [INF, -INF], [NAN]], ids=str
-)
+@pytest.mark.parametrize("odd", [[INF], [-INF], [INF, INF], [INF, -INF], [NAN]], ids=str)
 def test_the_gradient_of_a_spread_with_an_infinity(mesh, dtype, odd):
     def program(put):
         data, found = torch.randn(6, 3, dtype=dtype), []

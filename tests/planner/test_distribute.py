@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import shardwise as sw
+from compare import assert_same
 from ranks import on_mesh
 from shardwise._planner import strategy as strategies
 from workloads import adam, assert_trains_as_one_device, llama, on_one_device, train
@@ -166,3 +167,48 @@ def test_a_file_reads_as_editors_save_it(tmp_path):
         path.write_text(broken)
         with pytest.raises(ValueError, match=message):
             strategies.read(path)
+
+
+class Branching(nn.Module):
+    """Doubles its result if any row is marked in its own column."""
+
+    def __init__(self, column):
+        super().__init__()
+        self.inner, self.column = nn.Linear(6, 6), column
+
+    def forward(self, x, marks):
+        if marks[:, self.column].any():
+            return 2 * self.inner(x).tanh()
+        return self.inner(x)
+
+
+class Marked(nn.Module):
+    def __init__(self, *columns):
+        super().__init__()
+        self.layers = nn.ModuleList(map(Branching, columns))
+
+    def forward(self, x, marks):
+        for layer in self.layers:
+            x = layer(x, marks)
+        return x.square().mean()
+
+
+@on_mesh((2,))
+@pytest.mark.parametrize("strategy", [DP | {"recompute": ["layers.*"]}, {"mesh": {"pp": 2}}], ids=str)
+def test_microbatches_take_the_branches_of_the_whole_batch(mesh, strategy):
+    reference = copy.deepcopy(model := Marked(0, 0))
+    job = sw.distribute(model, strategy | {"microbatches": 3})
+    for marked in ([3], [], [0], [3], []):
+        x, marks = torch.randn(7, 6), torch.zeros(7, 1, dtype=torch.bool)
+        marks[marked] = True
+        (want := reference(x, marks)).backward()
+        assert_same(job.step(lambda m, b: m(*b), (x, marks)), want.detach())
+    assert_same(*([p.grad for p in each.parameters()] for each in (model, reference)))
+
+
+@on_mesh((2,))
+def test_a_line_that_branches_both_ways_raises(mesh):
+    job, marks = sw.distribute(Marked(0, 0, 0, 0, 0, 1), DP | {"microbatches": 2}), torch.zeros(4, 2, dtype=torch.bool)
+    marks[1, 1] = True
+    with pytest.raises(ValueError, match=r"test_distribute.py:\d+, now one way"):
+        job.step(lambda m, b: m(*b), (torch.randn(4, 6), marks))

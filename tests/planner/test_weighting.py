@@ -9,7 +9,7 @@ from torch import nn
 
 import architectures
 import workloads
-from shardwise._planner.batch import map_rows
+from shardwise._planner.batch import map_rows, rows_of
 from shardwise._planner.counts import Coupled
 from shardwise._planner.twin import Twin
 from shardwise._planner.weighting import find_weighting
@@ -45,7 +45,8 @@ def relabelled(model, batch):
 
 
 def assert_adds_up(model, loss_fn, planned, batch, count=3):
-    weighting = find_weighting(Twin(model).fresh(), loss_fn, planned)
+    rows = rows_of(batch)
+    weighting = find_weighting(Twin(model).fresh(), loss_fn, planned, [rows, rows // count, 1])
     parts = [map_rows(lambda tensor: tensor.tensor_split(count)[index], batch) for index in range(count)]  # noqa: B023
     split = sum(weight * loss_fn(model, part) for part, weight in zip(parts, weighting.weights(parts)) if weight)
     whole, parameters = loss_fn(model, batch), [p for p in model.parameters() if p.requires_grad]
@@ -99,6 +100,9 @@ COUPLED = {
     "by its own size": lambda m, b: (loss := m(b["x"]).mean()) / loss.detach(),
     "by its own value": lambda m, b: (loss := m(b["x"]).mean()) / loss.item(),
     "branch": branching,
+    "other ops for many rows": lambda m, b: (m(b["x"]).relu() if len(b["x"]) > 5 else m(b["x"])).mean(),
+    "other inputs for many rows": lambda m, b: m(b["x"] * (1 + len(b["x"]) // 6)).mean(),
+    "other divisor for many rows": lambda m, b: m(b["x"]).sum() / min(len(b["x"]), 5),
     "noise": lambda m, b: m(b["x"] + torch.randn_like(b["x"])).mean(),
     "python's noise": lambda m, b: m(b["x"]).mean() * (random.random() > -1),
 }
@@ -107,7 +111,7 @@ COUPLED = {
 @pytest.mark.parametrize("name", COUPLED)
 def test_a_loss_that_couples_rows_is_refused(name):
     with pytest.raises(Coupled):
-        find_weighting(Twin(network()).fresh(), COUPLED[name], sample())
+        find_weighting(Twin(network()).fresh(), COUPLED[name], sample(), [7])
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ class Program:
 
         def slot_of(tensor: Tensor) -> _Slot | Tensor:
             if tensor.untyped_storage().device.type == "meta":
-                raise Coupled("the loss is divided by a number that cannot be computed from the batch alone")
+                raise Coupled("the loss needs a count or a condition that cannot be computed from the batch alone")
             return slots.get(id(tensor), tensor)
 
         self._steps = []
@@ -64,6 +64,8 @@ class Program:
             numbers = list(zip(leaves(int, statement.arguments), leaves(int, statement.doubled), strict=True))
             if any(second not in (first, 2 * first) or (second != first and first % 2) for first, second in numbers):
                 raise Coupled(f"{statement.title} depends on the number of rows")
+            if leaves(float, statement.arguments) != leaves(float, statement.doubled):
+                raise Coupled(f"{statement.title} takes a number that depends on the batch")
             growing = [first != second for first, second in numbers]
             arguments = map_leaves(Tensor, lambda tensor: _Held(slot_of(tensor)), statement.arguments)
             made = [slots.setdefault(id(tensor), _Slot(len(slots))) for tensor in statement.results]
@@ -96,6 +98,14 @@ def count_targets(target: Tensor, weight: Tensor | None, ignore_index: int) -> T
     return counted.sum() if weight is None else torch.where(counted, weight[target * counted], 0).sum()
 
 
+class Branch(NamedTuple):
+    """One test of a tensor's truth, inside the model."""
+
+    place: str
+    answer: bool
+    condition: Program | None  # from a batch to that tensor; None if it does not depend on one
+
+
 class Weighting(NamedTuple):
     """The loss is a sum over rows, times `rows ** power`, times each factor to its exponent."""
 
@@ -103,6 +113,7 @@ class Weighting(NamedTuple):
     exponents: tuple[int, ...] = ()
     counts: Program | None = None  # from a batch to its counts, which add up over rows
     factors: Program | None = None  # from counts to factors
+    branches: tuple[Branch, ...] = ()  # it holds for batches that take these
 
     def weights(self, microbatches: Sequence[Any]) -> list[float]:
         """Zero for one in which nothing counts, whose own loss is undefined."""

@@ -25,8 +25,9 @@ from shardwise._parallel.pipeline.pipeline import Pipeline
 from shardwise._parallel.zero.fully_shard import fully_shard
 from shardwise._parallel.zero.optimizer import shard_optimizer
 from shardwise._planner import batch as batches
+from shardwise._planner import branches
 from shardwise._planner import strategy as strategies
-from shardwise._planner.counts import Coupled, Weighting
+from shardwise._planner.counts import Branch, Coupled, Weighting
 from shardwise._planner.recompute import RecomputedForward
 from shardwise._planner.row_pass import LossFunction
 from shardwise._planner.strategy import Strategy
@@ -138,7 +139,8 @@ class Job:
         recomputed = _recomputed(model, strategy.recompute)
         is_checked = strategy.microbatches > 1 and strategy.weighting == "exact" and not world.current.is_dry_run
         self._twins = [Twin(model), Twin(model, is_short=False)] if is_checked else []
-        self._weightings: dict[object, Weighting] = {}
+        self._weightings: dict[object, list[Weighting]] = {}  # one for each way through the model's branches
+        self._checked_sizes: dict[object, set[object]] = {}
         self.mesh = init_mesh(**strategy.mesh)
         with _internals.without_weak_references(model):
             parallelize(model, self.mesh, strategy.plan)
@@ -205,8 +207,10 @@ class Job:
         """
         if not callable(loss_fn) or loss_fn is self.model:
             raise ValueError(f"step takes a function loss_fn(model, batch) first, not a {type(loss_fn).__name__}")
-        parts, states = self._weighted_parts(loss_fn, batch), generators.capture(("cpu", "cuda") if self._twins else ())
-        loss = self._run(loss_fn, parts)
+        parts, taken = self._weighted_parts(loss_fn, batch)
+        states = generators.capture(("cpu", "cuda") if self._twins else ())
+        with branches.taking(taken):
+            loss = self._run(loss_fn, parts)
         if len(parts) > 1 and generators.capture(tuple(states)) != states:
             raise RuntimeError(
                 "this step drew random numbers, which the model did not when it was distributed, and micro-batches "
@@ -227,41 +231,51 @@ class Job:
             losses.append(loss.detach().full() if isinstance(loss, DistTensor) else loss.detach())
         return functools.reduce(torch.add, losses).reshape(())
 
-    def _weighted_parts(self, loss_fn: LossFunction, batch: Any) -> list[tuple[Any, float]]:
+    def _weighted_parts(self, loss_fn: LossFunction, batch: Any) -> tuple[list[tuple[Any, float]], Sequence[Branch]]:
         count = min(self._strategy.microbatches, batches.rows_of(batch))
         if count < 2:
-            return [(batch, 1.0)]
+            return [(batch, 1.0)], ()
         batch = batches.plain(batch)
         parts = [batches.map_rows(lambda t, i=index: t.tensor_split(count)[i], batch) for index in range(count)]  # type: ignore[misc]
-        weights = self._weighting(loss_fn, batch).weights(parts) if self._twins else [1 / count] * count
-        return [(part, weight) for part, weight in zip(parts, weights, strict=True) if weight]
+        if not self._twins:
+            return [(part, 1 / count) for part in parts], ()
+        weighting = self._weighting(loss_fn, batch, tuple(map(batches.rows_of, [batch, *parts])))
+        pairs = zip(parts, weighting.weights(parts), strict=True)
+        return [(part, weight) for part, weight in pairs if weight], weighting.branches
 
-    def _weighting(self, loss_fn: LossFunction, batch: Any) -> Weighting:
-        modes = tuple(module.training for module in self.model.modules())
-        shapes = tuple((tensor.shape[1:], tensor.dtype) for tensor in batches.tensors_of(batch))
-        key = _identity(loss_fn), modes, shapes
-        if key not in self._weightings:
-            if len(self._weightings) >= _MOST_WEIGHTINGS:
-                self._weightings.clear()
-            try:
-                self._weightings[key] = self._find_weighting(loss_fn, batch)
-            except Coupled as reason:
-                raise ValueError(
-                    f"micro-batches would not give one device's result, as {reason}; set the strategy's "
-                    '"microbatches" to 1, or its "weighting" to "equal" to train on the mean of their losses'
-                ) from None
-        return self._weightings[key]
+    def _weighting(self, loss_fn: LossFunction, batch: Any, sizes: Sequence[int]) -> Weighting:
+        kind = _identity(loss_fn), tuple(module.training for module in self.model.modules())
+        shapes = tuple((tensor.shape, tensor.dtype) for tensor in batches.tensors_of(batch))
+        if len(self._weightings) >= _MOST_WEIGHTINGS:
+            self._weightings.clear()
+            self._checked_sizes.clear()
+        known = self._weightings.setdefault((kind, shapes), [])
+        for weighting in known:
+            if branches.answers_for(weighting.branches, batch) is None:
+                return weighting
+        try:
+            known.append(self._find_weighting(loss_fn, batch, sizes, self._checked_sizes.setdefault(kind, set())))
+        except Coupled as reason:
+            raise ValueError(
+                f"micro-batches would not give one device's result, as {reason}; set the strategy's "
+                '"microbatches" to 1, or its "weighting" to "equal" to train on the mean of their losses'
+            ) from None
+        return known[-1]
 
-    def _find_weighting(self, loss_fn: LossFunction, batch: Any) -> Weighting:
+    def _find_weighting(
+        self, loss_fn: LossFunction, batch: Any, sizes: Sequence[int], checked: set[object]
+    ) -> Weighting:
         def with_twin(twin: Twin) -> Weighting:
             model, modules = twin.fresh(), dict(self.model.named_modules())
             for name, module in model.named_modules():
                 module.training = modules.get(name, self.model).training
-            return find_weighting(model, loss_fn, batch)
+            return find_weighting(model, loss_fn, batch, sizes, checked)
 
         if self._twins[0].is_short:
             with contextlib.suppress(LookupError):  # the model asks for its layers by number
-                return with_twin(self._twins[0])
+                # A layer's branch may go another way in the layers that this twin lacks.
+                if not branches.repeat((weighting := with_twin(self._twins[0])).branches):
+                    return weighting
         return with_twin(self._twins[1])
 
 

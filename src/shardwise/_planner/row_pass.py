@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
-from typing import Any
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from shardwise import _internals
 from shardwise._comm import world
 from shardwise._planner import batch as batches
+from shardwise._planner.branches import place_of
 from shardwise._planner.counts import Coupled, Statement, memory_of
 from shardwise._planner.recorder import Recorder
 from shardwise._planner.snapshot import Snapshot
@@ -29,6 +31,13 @@ def is_loss(op: Op) -> bool:
     return is_torchs and op.title != "ctc_loss" and "reduction" in inspect.signature(op.func).parameters
 
 
+class Test(NamedTuple):
+    place: str
+    answer: bool
+    tensor: Tensor | None  # if it depends on the batch
+    statements: int  # how many came before
+
+
 class _Draws(_internals.TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.nondeterministic_seeded in func.tags and func.overloadpacket is not _internals.fused_attention:
@@ -39,12 +48,16 @@ class _Draws(_internals.TorchDispatchMode):
 class RowPass(Recorder):
     """Also keeps the calls that read no weights, and the tensors that they hand to the others."""
 
-    def __init__(self, model: nn.Module, snapshot: Snapshot, loss_fn: LossFunction, batch: Any, rows: list[int]):
+    def __init__(
+        self, model: nn.Module, snapshot: Snapshot, loss_fn: LossFunction, batch: Any, rows: int, answers: list[bool]
+    ) -> None:
+        """It runs on copies of the batch's first row, and on its last. The model's first branches get `answers`."""
         super().__init__(model, snapshot)
+        self.rows, self.tests, self._answers = rows, list[Test](), answers
         self.statements: list[Statement] = []
         self.constants: dict[int, Tensor] = {}
         self._calls = 0
-        picked = batches.map_rows(lambda tensor: tensor[rows].to(world.device()), batch)
+        picked = batches.map_rows(lambda tensor: tensor[[0] * (rows - 1) + [-1]].to(world.device()), batch)
         self.inputs = batches.tensors_of(picked)
         self._of_batch = set(map(memory_of, self.inputs))
         states = generators.capture(generators.UNMANAGED)
@@ -60,6 +73,17 @@ class RowPass(Recorder):
         with _Draws():  # type: ignore[no-untyped-call]
             return loss_fn(self.model, batch)
 
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = super().__torch_function__(func, types, args, kwargs)
+        if getattr(func, "__name__", "") != "__bool__":
+            return result
+        answer = self._answers[len(self.tests)] if len(self.tests) < len(self._answers) else result
+        tested = args[0] if memory_of(args[0]) in self._of_batch else None
+        self.tests.append(Test(place_of(sys._getframe(1)), answer, tested, len(self.statements)))
+        return answer
+
     def _opens(self, op: Op) -> bool:
         return super()._opens(op) and not is_loss(op)
 
@@ -72,7 +96,7 @@ class RowPass(Recorder):
             return
         made, written = leaves(Tensor, result), call.op.written(Tensor, call.args, call.kwargs)
         is_of_batch = not self._of_batch.isdisjoint(map(memory_of, call.tensors))
-        # Models ask whether a mask is all ones, to skip it. The user's own branches are not taken on trust.
+        # Models ask whether a mask is all ones, to skip it. Their micro-batches get the whole batch's answer.
         may_read = title == "__bool__" and self._calls and not self._has_weights(call)
         if title in _READS and not may_read and (is_of_batch or (self._has_weights(call) and title != "item")):
             raise Coupled(f"the loss reads a value of the batch into Python, with {title.strip('_')}")

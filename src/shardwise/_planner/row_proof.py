@@ -20,6 +20,7 @@ from shardwise._layout.layout import Layout
 from shardwise._layout.sharding import REPLICATED, even_sharding
 from shardwise._planner.counts import (
     PROBE_ROWS,
+    Branch,
     Coupled,
     Program,
     Statement,
@@ -82,6 +83,30 @@ class RowProof:
                     self.roots.append(statement)
             if cause:
                 self._pooled[memory_of(made)] = cause
+
+    def branches(self) -> tuple[Branch, ...]:
+        def condition(tensor: Tensor | None, count: int) -> Program | None:
+            if tensor is None:
+                return None
+            return Program(self.first.inputs, needed_for([tensor], self.statements[:count]), [tensor])
+
+        return tuple(Branch(place, answer, condition(*rest)) for place, answer, *rest in self.first.tests)
+
+    def check_size(self, third: RowPass) -> None:
+        """Python may branch on the number of rows, so a pass with the real number must do what the two foretell."""
+        first, second, rows = self.first, self.second, third.rows
+        refusal = Coupled(f"the model or the loss does something else with {rows} rows than with {PROBE_ROWS}")
+        ops = [[node.signature.op.func for node in each.graph.nodes] for each in (first, third)]
+        if ops[0] != ops[1] or first.constants.keys() != third.constants.keys():
+            raise refusal
+        for nodes in zip(first.graph.nodes, second.graph.nodes, third.graph.nodes, strict=True):
+            numbers = [leaves(int | float, node.signature.arguments) for node in nodes]  # type: ignore[arg-type]
+            is_foretold = len(numbers[0]) == len(numbers[2]) and all(_follow(rows, *each) for each in zip(*numbers))
+            if not is_foretold and nodes[0].signature.op.title not in _RESHAPES:
+                raise refusal
+        for index, tensor in first.constants.items():
+            if memory_of(tensor) not in self._pooled and not _end_alike(tensor, third.constants[index]):
+                raise refusal
 
     def weighting(self) -> Weighting:
         for node, other in zip(self.first.graph.nodes, self.second.graph.nodes, strict=True):
@@ -153,10 +178,7 @@ class RowProof:
         if cause := self._pooled.get(memory_of(tensor)):
             raise Coupled(f"{title} reads the result of a {cause} over the batch")
         layout = self._by_shapes(forms[0], forms[1], title)
-        # The second pass ends with the rows of the first.
-        last = doubled[tuple(slice(-size, None) for size in tensor.shape)] if tensor.ndim else doubled
-        has_values = all(each.untyped_storage().device.type != "meta" for each in (tensor, last))
-        if has_values and not torch.allclose(tensor, last, equal_nan=True):
+        if not _end_alike(tensor, doubled):
             raise Coupled(f"{title} reads values that depend on a row's neighbours or its place in the batch")
         return layout
 
@@ -245,3 +267,20 @@ class RowProof:
 @dataclasses.dataclass
 class _Index:
     index: int
+
+
+def _end_alike(first: Tensor, second: Tensor) -> bool:
+    """Every pass ends with the same rows."""
+    if first.ndim != second.ndim:
+        return False
+    if any(each.untyped_storage().device.type == "meta" for each in (first, second)):
+        return True
+    ends = tuple(slice(-min(sizes), None) for sizes in zip(first.shape, second.shape, strict=True))
+    return torch.allclose(first[ends], second[ends], equal_nan=True)
+
+
+def _follow(rows: int, first: float, second: float, third: float) -> bool:
+    """Whether a number stays as it is, or goes with a power of the rows."""
+    if first == second or not first or second / first <= 0:
+        return first == second == third
+    return math.isclose(third, first * (rows / PROBE_ROWS) ** math.log2(second / first))

@@ -61,7 +61,7 @@ class Subject:
         if self.rows < 2:
             return "the batch has one row"
         try:
-            find_weighting(self.twin.fresh(), self.loss_fn, self.batch)
+            find_weighting(self.twin.fresh(), self.loss_fn, self.batch, [self.rows])
         except Coupled as reason:
             return str(reason)
         except Exception as error:
