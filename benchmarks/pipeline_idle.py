@@ -55,14 +55,14 @@ def pipelined(schedule: str, microbatches: list[torch.Tensor], seconds: float) -
 
 
 def main() -> None:
-    parser = harness.parser(__doc__, rounds=3)
+    parser = harness.parser(__doc__, rounds=5)
     parser.add_argument("--microbatches", type=int, default=8)
     parser.add_argument("--seconds", type=float, default=0.1, help="of a rank's forward of one micro-batch")
     options = parser.parse_args()
     harness.start(options)
     microbatches = list(torch.ones(options.microbatches, 4, device=sw.device()))
     steps = {name: pipelined(name, microbatches, options.seconds) for name in ("1f1b", "interleaved", "zero_bubble")}
-    results = timing.interleave(steps, options.rounds, sw.device(), warmup=1)
+    results = timing.interleave(steps, options.rounds, sw.device(), warmup=2)  # the first two may watch for effects
     work = 3 * options.microbatches * options.seconds
     idle = {name: [1e3 * (seconds - work) for seconds in series.seconds] for name, series in results.items()}
     harness.report(options, f"idle time, {options.microbatches} micro-batches on {sw.world_size()} ranks", idle, "ms")

@@ -184,8 +184,18 @@ def _fake_mode() -> FakeTensorMode:
 
 def fake_empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """A tensor with no values that, unlike one on `meta`, follows its device's autocast and kernel choices."""
-    meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+    return fake_alias(torch.empty_strided(shape, strides, dtype=dtype, device="meta"), device)
+
+
+def fake_alias(meta: Tensor, device: torch.device) -> Tensor:
+    """It shares the storage and the version counter of a tensor on `meta`."""
     return meta if device.type == "meta" else FakeTensor(_fake_mode(), meta, device)
+
+
+@functools.cache
+def wrap_fake_kernels(wrap: Callable[[Any], Any]) -> None:
+    """From now on, ops on `fake_empty`'s tensors run inside what `wrap` makes of torch's function for them."""
+    vars(_fake_mode())["dispatch"] = wrap(_fake_mode().dispatch)
 
 
 def bound_fake_cache(most: int) -> None:

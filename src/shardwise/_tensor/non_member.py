@@ -20,7 +20,7 @@ from shardwise import _internals
 from shardwise._comm import store, waits, world
 from shardwise._comm.transport import Collective
 from shardwise._layout.grid import Grid
-from shardwise._layout.strides import dense_strides
+from shardwise._layout.strides import Order, dense_strides
 from shardwise._rules.call import Call
 from shardwise._tensor import pipeline_hooks, tracing
 from shardwise._utils import generators
@@ -45,14 +45,15 @@ def no_values_here(what: str, grid: Grid) -> RuntimeError:
     )
 
 
-def follow_version(fake: Tensor, real: Tensor) -> Tensor:
-    """A tensor without values cannot share a real one's version counter, so backward copies the count first."""
-    if not real.is_inference() and not fake.is_inference():
-        counter = fake.detach()
-        counter.data = fake.new_empty(0)  # so that the entry ends with the stand-in's storage
-        _followed[fake.untyped_storage()] = counter, real
+def absent_alias(real: Tensor, shape: Sequence[int], order: Order) -> Tensor:
+    """What a rank outside a mesh has for `real` there. It cannot share the version counter, so backward copies that."""
+    meta = torch.empty_strided(shape, dense_strides(shape, order), dtype=real.dtype, device="meta")
+    if not real.is_inference() and not meta.is_inference():
+        counter = meta.detach()  # ops on the fake would take a millisecond each
+        counter.data = meta.new_empty(0)  # so that the entry ends with the stand-in's storage
+        _followed[meta.untyped_storage()] = counter, real
         _internals.set_version(counter, _internals.version_of(real))
-    return fake
+    return _internals.fake_alias(meta, real.device)
 
 
 def update_versions() -> None:

@@ -11,7 +11,8 @@ from shardwise._comm import collectives, world
 from shardwise._layout.grid import Grid
 from shardwise._layout.layout import Layout
 from shardwise._layout.sharding import rename_axes
-from shardwise._reshard.transfer import absent_shard, next_serial, transfer
+from shardwise._reshard.run import my_coordinate
+from shardwise._reshard.transfer import next_serial, transfer
 from shardwise._tensor import non_member, pipeline_hooks, tracing
 from shardwise._tensor.dist_tensor import DistTensor, wrap
 from shardwise._tensor.links import ensure_reduced
@@ -67,7 +68,9 @@ def joined(tensor: Tensor, grid: Grid) -> DistTensor:
     is_member = grid.coordinate(world.rank()) is not None
 
     def view_or_copy(shard: Tensor) -> Tensor:
-        return shard if is_member else non_member.follow_version(absent_shard(target, shard, spec.order), shard)
+        if is_member:
+            return shard
+        return non_member.absent_alias(shard, target.local_shape(my_coordinate(grid)), spec.order)
 
     back = functools.partial(transfer, source=target, target=source, serial=next_serial(guest._local, source, target))
     shard = differentiable(guest._local, view_or_copy, back, view_or_copy)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import queue
 import threading
 from collections.abc import Callable
 
@@ -19,7 +20,7 @@ class Coroutine:
     def __init__(self, run: Callable[[], None]) -> None:
         self.is_done = self._is_cancelled = False
         self._error: BaseException | None = None
-        self._inside, self._outside = threading.Semaphore(0), threading.Semaphore(0)
+        self._inside, self._outside = queue.SimpleQueue[None](), queue.SimpleQueue[None]()
         arguments = self._main, run, _internals.thread_modes(), list(scopes.current())
         self._thread = threading.Thread(target=contextvars.copy_context().run, args=arguments, daemon=True)
         self._thread.start()
@@ -27,8 +28,8 @@ class Coroutine:
     def resume(self) -> None:
         """Run until the next `suspend` or the end, and raise what the call raises."""
         if not self.is_done:
-            self._inside.release()
-            self._outside.acquire()
+            self._inside.put(None)
+            self._outside.get()
         if self.is_done:
             self._thread.join()
         error, self._error = self._error, None
@@ -37,7 +38,7 @@ class Coroutine:
 
     def suspend(self) -> None:
         """Call it from inside."""
-        self._outside.release()
+        self._outside.put(None)
         self._wait()
 
     def cancel(self) -> None:
@@ -47,7 +48,7 @@ class Coroutine:
             self.resume()
 
     def _wait(self) -> None:
-        self._inside.acquire()
+        self._inside.get()
         if self._is_cancelled:
             raise _Cancelled
 
@@ -61,4 +62,4 @@ class Coroutine:
             self._error = error
         finally:
             self.is_done = True
-            self._outside.release()
+            self._outside.put(None)

@@ -25,7 +25,7 @@ import threading
 import types
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy
 import torch
@@ -36,6 +36,8 @@ from shardwise._tensor.dist_tensor import local_of
 from shardwise._tensor.links import stamp_of
 from shardwise._utils import generators
 
+_T = TypeVar("_T")
+_P = ParamSpec("_P")
 _MOST_OBJECTS = 500_000
 # Their own globals are caches, or generators that are compared anyway.
 _TRUSTED = {*sys.stdlib_module_names, "torch", "shardwise", "numpy", "sympy", "mpmath"}
@@ -96,6 +98,24 @@ def _content_of(cell: types.CellType) -> object:
         return _ABSENT
 
 
+def unwatched(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """For code that calls none of the user's. Under a watch, Python runs at half its speed."""
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        tracer: Any = sys.gettrace()
+        if not hasattr(tracer, "unwatched"):
+            return function(*args, **kwargs)
+        sys.settrace(tracer.unwatched)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            sys.settrace(tracer)
+
+    _internals.run_eagerly(function, call)
+    return call
+
+
 class Effects:
     """Notes the state that code run inside `watching` can reach. It lets writes to tensors that `may_change` pass."""
 
@@ -133,6 +153,8 @@ class Effects:
             return local
 
         _internals.run_eagerly(on_call)
+        _internals.wrap_fake_kernels(unwatched)
+        vars(on_call).update(unwatched=getattr(outer, "unwatched", outer))
         sys.settrace(on_call)
         try:
             yield

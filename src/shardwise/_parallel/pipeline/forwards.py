@@ -11,6 +11,7 @@ from torch import nn
 
 from shardwise import _internals
 from shardwise._dispatch.cross_mesh import widened
+from shardwise._parallel.pipeline.effects import unwatched
 from shardwise._parallel.pipeline.router import Router
 from shardwise._parallel.pipeline.skipping import Recipe, Recipes, Watch, signature_of
 from shardwise._parallel.pipeline.stages import Stages
@@ -91,6 +92,7 @@ class StagedForward:
                 router.migrate(original, copy, repr(self.name))
         return result
 
+    @unwatched
     def _brought(self, router: Router, stage: int, args: Any, kwargs: Any, arrivals: list[Any]) -> tuple[Any, Any]:
         """Lists and dicts are left alone, as the module may add to them. Ops fetch what they hold."""
 
@@ -155,7 +157,7 @@ def _follow(forward: Any, args: Any, kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
 
-_internals.run_eagerly(_follow, StagedForward._brought, signature_of, Recipe, Watch.__init__, Watch.recipe)
+_internals.run_eagerly(_follow)
 
 
 def is_staged(module: nn.Module) -> bool:

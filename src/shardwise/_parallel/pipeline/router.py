@@ -72,8 +72,9 @@ class Router(pipeline_hooks.PipelineHooks):
         # Ranks may recompute different parts of a checkpoint, so passes in backward cannot be counted.
         if _internals.current_graph_task() < 0:
             passes().begun += 1
+            if self._number is None:  # a step's later passes tell no more than the end of the one before
+                self.report(Progress(passes().begun, passes().begun - 1))
             self._number, self._topics = passes().begun, collections.Counter()
-            self.report(Progress(self._number, self._number - 1))
         with self.running():
             has_failed = True
             try:

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from shardwise import _internals
 from shardwise._comm import observer, world
 from shardwise._parallel.pipeline import placeholders
-from shardwise._parallel.pipeline.effects import Effects
+from shardwise._parallel.pipeline.effects import Effects, unwatched
 from shardwise._parallel.pipeline.router import Router
 from shardwise._tensor.dist_tensor import DistTensor, local_of, wrap
 from shardwise._tensor.links import PartialLink
@@ -60,6 +60,7 @@ def _settings(module: nn.Module) -> Iterator[object]:
             yield parameter.shape, parameter.dtype, parameter.requires_grad, getattr(parameter, "placements", None)
 
 
+@unwatched
 def signature_of(module: nn.Module, arguments: Any) -> object | None:
     """All that the shapes of a call's results may depend on, or None if that cannot be told."""
     kind = world.device().type
@@ -97,6 +98,7 @@ class Recipe(NamedTuple):
     structure: Any
     leaves: list[Any]
 
+    @unwatched
     def placeholders(self, arguments: Any) -> Any:
         made: list[Any] = []
         for position, leaf in enumerate(self.leaves):
@@ -120,6 +122,7 @@ Recipes = dict[object, Recipe | None]
 class Watch:
     """Finds out what one call of a module does besides computing its results."""
 
+    @unwatched
     def __init__(self, router: Router, module: nn.Module, stage: int, arguments: Any) -> None:
         self.router, self.module, self.stage, self.arguments = router, module, stage, arguments
         self.given = _internals.flatten(arguments)[0]
@@ -133,6 +136,7 @@ class Watch:
         with self.effects.watching():
             return forward(*args, **kwargs)
 
+    @unwatched
     def recipe(self, result: Any) -> Recipe | str:
         """The recipe, or what stands in the way of skipping such a call."""
         if (effect := self.effects.found()) is not None:
