@@ -29,7 +29,7 @@ def pytest_configure(config):
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     config.addinivalue_line("markers", "on_mesh: runs on every rank of a mesh; set by ranks.on_mesh")
     config.addinivalue_line("markers", "cuda: runs with CUDA tensors, on GPUs or on the stand-in; set by conftest.py")
-    config.addinivalue_line("markers", "on_host: the default device stays the CPU, as torch's samplers need")
+    config.addinivalue_line("markers", "on_host: the default device stays the CPU, as loaders and trainers expect")
     config.addinivalue_line("markers", "unit: quick, and starts no process; set by conftest.py")
 
 

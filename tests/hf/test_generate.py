@@ -12,7 +12,7 @@ from transformers.generation import stopping_criteria
 import shardwise as sw
 from architectures import build
 from compare import Traffic
-from ranks import on_mesh
+from ranks import on_cuda, on_mesh
 
 WAYS = {
     "greedy": {},
@@ -43,6 +43,7 @@ def prompts(mesh=None, dp=None, rows=3):
 
 def reply(model, batch, count=5, **options):
     torch.manual_seed(1)
+    options = {"disable_compile": True, **options}  # which a static cache would ask for on a GPU
     return model.generate(**batch, max_new_tokens=count, use_cache=True, return_dict_in_generate=True, **options)
 
 
@@ -87,6 +88,15 @@ def test_only_the_prompts_are_sharded_and_a_rank_has_none(mesh):
     for options in WAYS.values():
         got, want = reply(model, prompts(mesh, "x", rows=1), **options), reply(reference, prompts(rows=1), **options)
         assert got.sequences.tolist() == want.sequences.tolist()
+
+
+@pytest.mark.slow
+@on_cuda((2,), seconds=600)
+def test_a_static_cache_on_a_gpu_compiles_the_model(mesh):
+    reference, model = pair("llama", mesh)
+    got = reply(model, prompts(), **WAYS["static"], disable_compile=False)
+    assert got.sequences.tolist() == reply(reference, prompts()).sequences.tolist()
+    assert hasattr(model, "_compiled_call")
 
 
 @on_mesh((2, 2))

@@ -22,6 +22,7 @@ STRATEGIES = {
     "auto": "auto",
 }
 OPTIONS = {**SAVING, "num_train_epochs": 1, "eval_strategy": "epoch"}
+pytestmark = pytest.mark.on_host
 
 
 def load(folder):

@@ -33,6 +33,8 @@ from hub_models import publish
 from ranks import on_mesh
 from shardwise import hf
 
+pytestmark = pytest.mark.on_host
+
 
 @on_mesh((2, 2), seconds=300)
 def test_losses_metrics_and_a_resumed_run_are_those_of_one_process(mesh, folder):

@@ -1,6 +1,5 @@
 """TRL's trainers under `hf.Trainer`, against one process. Each rank runs that one for itself."""
 
-import contextlib
 import os
 import random
 from unittest import mock
@@ -23,18 +22,12 @@ WORDS = ["<pad>", "<eos>", "<unk>", *(f"w{index}" for index in range(61))]
 COLUMNS = {"SFT": ["prompt", "completion"], "DPO": ["prompt", "chosen", "rejected"], "GRPO": ["prompt"]}
 WAYS = {"data": {}, "tp": {"tp": "x"}, "zero": {"zero": "x"}}
 slow = pytest.mark.slow
+pytestmark = pytest.mark.on_host
 
 
 @pytest.fixture(autouse=True)
 def without_telemetry(monkeypatch):
     monkeypatch.setattr("trl.trainer.base_trainer.send_telemetry", lambda *args, **kwargs: None)
-
-
-@pytest.fixture(autouse=True)
-def built_on_the_host(setting):
-    """As in a user's program. The libraries' own loaders and metrics expect it."""
-    with torch.device("cpu") if setting.device_type == "cuda" else contextlib.nullcontext():
-        yield
 
 
 def published(folder, vocabulary=64, layers=1):

@@ -1,6 +1,5 @@
 """Lightning's Trainer and Fabric with `MeshStrategy`, against one device. Each rank runs that one for itself."""
 
-import contextlib
 import errno
 import os
 
@@ -26,14 +25,10 @@ WAYS = {
     "found plan": {"tp": "x"},
     "own plan": {"plan": PLAN},
 }
-pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
-
-
-@pytest.fixture(autouse=True)
-def built_on_the_host(setting):
-    """As in a user's program. The libraries' own loaders and metrics expect it."""
-    with torch.device("cpu") if setting.device_type == "cuda" else contextlib.nullcontext():
-        yield
+pytestmark = [
+    pytest.mark.on_host,
+    pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"),
+]
 
 
 class Regression(lightning.LightningModule):

@@ -158,7 +158,8 @@ def build(name, **changes):
     torch.manual_seed(0)
     model = model_class(model_class.config_class(**{**options, **changes})).train()
     with torch.device("cpu"):
-        return model, make_batch()
+        batch = make_batch()
+    return model, {key: value.to(model.device) if torch.is_tensor(value) else value for key, value in batch.items()}
 
 
 class Collectives(Observer):

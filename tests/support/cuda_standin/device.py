@@ -163,8 +163,16 @@ def _histc(values, bins=100, min=0, max=0):
     return torch.histc(floats, bins, min, max, out=floats.new_empty(bins)).to(values.dtype)
 
 
+def _compile_without_triton(self, graph, inputs, original=torch._TorchCompileInductorWrapper.__call__, **options):
+    """Inductor would write code for a real GPU, so its graphs are run as they are."""
+    if any(getattr(given, "is_cuda", False) for given in inputs):
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+    return original(self, graph, inputs, **options)
+
+
 _use_cpu_kernels()
 _replace_torch_cuda()
+torch._TorchCompileInductorWrapper.__call__ = _compile_without_triton
 torch.UntypedStorage.__new__ = staticmethod(_new_storage)
 _kernels = torch.library.Library("aten", "IMPL")
 for _name, _kernel in {**philox.KERNELS, **attention.KERNELS, "histc": _histc, "record_stream": _nothing}.items():
