@@ -8,7 +8,7 @@ import types
 import pytest
 import torch
 
-from shardwise._dispatch import dispatch
+from shardwise._dispatch import signature
 from shardwise._utils import trees
 
 
@@ -83,7 +83,7 @@ def test_without_records_it_finds_the_operands_that_dispatch_finds():
     a, b, c, d, e = torch.arange(5)
     value = [a, Pair(slice(b), {"c": c}), collections.OrderedDict(d=d), Record(e)]
     scanned = []
-    dispatch._scan(value, [], scanned, False)
+    signature.scan(value, [], scanned, False)
     assert trees.leaves(torch.Tensor, value) == scanned == [0, 1, 2]
     assert trees.leaves(torch.Tensor, value, records=True) == [0, 1, 2, 3, 4]
     assert trees.map_leaves(torch.Tensor, int, value, records=True)[3] == Record(4)
