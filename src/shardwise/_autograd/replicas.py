@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -27,20 +26,25 @@ _steps = world.local(weakref.WeakKeyDictionary[Optimizer, int])
 
 
 @world.cached
-def _replicas_of(layout: Layout) -> Ranks:
-    return my_peers(layout.grid, [axis for axis in range(layout.grid.ndim) if axis not in layout.sharded_axes])
+def _holders_of(layout: Layout) -> tuple[Ranks, Ranks] | None:
+    grid = layout.grid
+    if grid.coordinate(world.rank()) is None:
+        return None
+    return grid.ranks, my_peers(grid, [axis for axis in range(grid.ndim) if axis not in layout.sharded_axes])
 
 
-def _holders(parameters: list[Tensor]) -> Iterator[tuple[Tensor, Ranks, Ranks]]:
+def _holders(parameters: list[Tensor]) -> list[tuple[Tensor, Ranks, Ranks]]:
     """Each parameter that this rank shares with others, the ranks of its mesh, and those with the same shard."""
-    me = world.rank()
+    found: list[tuple[Tensor, Ranks, Ranks]] = []
+    layouts = {parameter._spec.layout for parameter in parameters if type(parameter) is DistTensor}
+    known = dict(zip(layouts, map(_holders_of, layouts)))
     for parameter in parameters:
         if type(parameter) is DistTensor:
-            layout = parameter._spec.layout
-            if layout.grid.coordinate(me) is not None:
-                yield parameter, layout.grid.ranks, _replicas_of(layout)
+            if (holders := known[parameter._spec.layout]) is not None:
+                found.append((parameter, *holders))
         elif type(parameter) is torch.nn.Parameter and (grid := provenance.grid_met_by(parameter)) is not None:
-            yield parameter, grid.ranks, grid.ranks
+            found.append((parameter, grid.ranks, grid.ranks))
+    return found
 
 
 class _Notes:
@@ -80,8 +84,9 @@ class _Step:
         """Shards have no replica to compare with. So: has it a gradient, was that cleared, and did ops change it?"""
         gradient = None if isinstance(parameter._local.grad, GradProxy) else parameter.grad  # which would communicate
         if type(gradient) is DistTensor:
-            notes.parts.append(hasattr(gradient._local, "shardwise_was_used"))
-            gradient._local.shardwise_was_used = True  # type: ignore[attr-defined]
+            marks = gradient._local.__dict__
+            notes.parts.append("shardwise_was_used" in marks)
+            marks["shardwise_was_used"] = True
             self._add_lineage(notes, gradient)
         else:
             notes.parts.append(2)
@@ -92,7 +97,8 @@ class _Step:
     def _add_lineage(self, notes: _Notes, tensor: DistTensor) -> None:
         if (own := tensor._lineage) is not None:
             notes.parts.append(own.digest)
-            notes.trail = lineage.joined(notes.trail, own.trail)
+            if own.trail:
+                notes.trail = lineage.joined(notes.trail, own.trail)
 
     def add_replica(self, notes: _Notes, shard: Tensor) -> None:
         if shard.grad is not None:
@@ -110,17 +116,19 @@ def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if replicated and world.has_peers():
         _mend(optimizer, replicated)
     for group, held in groups:
-        for notes in dict.fromkeys([step.of(ranks) for _, ranks, _ in held]):
-            step.add_settings(notes, group)
+        meshes = {id(ranks): ranks for _, ranks, _ in held}
+        notes = {key: step.of(ranks) for key, ranks in meshes.items()}
+        for each in dict.fromkeys(notes.values()):
+            step.add_settings(each, group)
         for parameter, ranks, _ in held:
             # A kernel may give an empty shard no gradient.
             if type(parameter) is DistTensor and parameter._spec.layout.thinnest:
-                step.add_shard(step.of(ranks), parameter)
+                step.add_shard(notes[id(ranks)], parameter)
     for parameter, ranks in replicated:
         step.add_replica(step.of(ranks), local_of(parameter))
     samples.copy_views()
-    for ranks, notes in step.notes.items():
-        lineage.record(ranks, hash(tuple(notes.parts)), notes.trail)
+    for ranks, each in step.notes.items():
+        lineage.record(ranks, hash(tuple(each.parts)), each.trail)
 
 
 def _mend(optimizer: Optimizer, replicated: list[tuple[Tensor, Ranks]]) -> None:
