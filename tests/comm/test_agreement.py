@@ -92,6 +92,28 @@ def test_a_python_number(mesh, kind):
         rows_on(mesh).mul(kind(-1 - side(mesh))).sum()
 
 
+class Labelled(nn.Parameter):
+    pass
+
+
+OPERANDS = {
+    "complex": lambda x, own: x * complex(1, own),
+    "numpy's complex": lambda x, own: x.mul(numpy.complex64(own + 2j)),
+    "a subclass": lambda x, own: x * Labelled(torch.full((6,), own + 1.0)),
+    "sparse values": lambda x, own: torch.mm((torch.eye(4) * (own + 1)).to_sparse(), x),
+    "sparse indices": lambda x, own: torch.mm(torch.eye(4).roll(own, 0).to_sparse_csr(), x),
+}
+
+
+@on_mesh((2,))
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("name", OPERANDS)
+def test_operands_of_rarer_kinds(mesh, name):
+    OPERANDS[name](rows_on(mesh), 1).sum()
+    with stopped("differs between ranks"):
+        OPERANDS[name](rows_on(mesh), sw.rank()).sum()
+
+
 @on_mesh(*MESHES)
 @pytest.mark.parametrize("rows", [4, 20000])
 @pytest.mark.parametrize("is_sharded", [False, True])

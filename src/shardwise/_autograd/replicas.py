@@ -42,7 +42,7 @@ def _holders(parameters: list[Tensor]) -> list[tuple[Tensor, Ranks, Ranks]]:
         if type(parameter) is DistTensor:
             if (holders := known[parameter._spec.layout]) is not None:
                 found.append((parameter, *holders))
-        elif type(parameter) is torch.nn.Parameter and (grid := provenance.grid_met_by(parameter)) is not None:
+        elif (grid := provenance.grid_met_by(parameter)) is not None:
             found.append((parameter, grid.ranks, grid.ranks))
     return found
 

@@ -20,6 +20,14 @@ _MOST_INTEGERS = 2**16  # one token is enough to change a batch
 _TOLERANCE = 1e-4
 _NOISE = 1e-3  # what is zero but for rounding has no digit in common, so smaller values count as this large
 _READABLE = (Tensor, torch.nn.Parameter)
+_BY_ROWS, _BY_COLUMNS = ("crow_indices", "col_indices", "values"), ("ccol_indices", "row_indices", "values")
+_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    torch.sparse_csr: _BY_ROWS,
+    torch.sparse_bsr: _BY_ROWS,
+    torch.sparse_csc: _BY_COLUMNS,
+    torch.sparse_bsc: _BY_COLUMNS,
+}
 _WORDS = {size: numpy.dtype(f"V{size}" if size > 8 else f"u{size}") for size in (1, 2, 4, 8, 16)}
 # Reading memory by its address runs no op, so it is quick, and no dispatch mode or FLOP counter sees it.
 memory_at: Callable[[int], Any] = (ctypes.c_char * 2**46).from_address
@@ -69,11 +77,27 @@ def looks_uninitialised(values: Tensor) -> bool:
     return bool(((sizes > 0) & (sizes < torch.finfo(values.dtype).tiny)).any())
 
 
+def _has_own_memory(tensor: Tensor) -> bool:
+    """For a subclass. One that only labels a tensor has, unlike a wrapper or a lazy parameter."""
+    is_a_label = isinstance(tensor, Tensor) and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return is_a_label and not torch.nn.parameter.is_lazy(tensor)
+
+
 def is_readable(tensor: Tensor) -> bool:
     """Whether this is an ordinary dense tensor with values."""
-    if type(tensor) not in _READABLE or tensor.layout is not torch.strided or _internals.transforms_are_active():
+    if type(tensor) not in _READABLE and not _has_own_memory(tensor):
+        return False
+    if tensor.layout is not torch.strided or _internals.transforms_are_active():
         return False
     return not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+
+
+def dense_parts(tensor: Tensor) -> Sequence[Tensor]:
+    """A sparse tensor's indices and values. Any other is its own one part."""
+    if tensor.layout is torch.strided or tensor.layout not in _PARTS:
+        return (tensor,)
+    with _internals.below_dispatch_modes():
+        return [getattr(tensor.detach(), part)() for part in _PARTS[tensor.layout]]
 
 
 def take(tensor: Tensor, sizes: tuple[int, int] = OF_AN_OPERAND) -> Sample | None:

@@ -199,7 +199,7 @@ class _Reading:
                 self.options.append(_mark_of(value))
             elif isinstance(value, Tensor):
                 if traits.reads_plain_tensors and not (written and any(value is other for other in written)):
-                    self.plain.append(value)
+                    self.plain += samples.dense_parts(value)
             else:
                 self._read(traits, _parts_of(value), written)
 
@@ -213,12 +213,21 @@ def _parts_of(value: Any) -> Iterable[Any]:
         return [torch.from_numpy(value.copy())]
     if isinstance(value, float | numpy.floating | numpy.integer):  # NumPy's own kinds
         return [float(value)]
+    if isinstance(value, complex | numpy.complexfloating):
+        return float(value.real), float(value.imag)
+    if isinstance(value, numpy.bool_):
+        return [bool(value)]
+    if isinstance(value, range):
+        return value.start, value.stop, value.step
     return ()
 
 
 def grid_met_by(parameter: Tensor) -> Grid | None:
     """The largest mesh whose tensors a plain parameter has met. It counts as replicated over that."""
-    return getattr(parameter.untyped_storage(), "shardwise_grid", None) if parameter.layout is torch.strided else None
+    is_usual = type(parameter) is torch.nn.Parameter and parameter.layout is torch.strided
+    if is_usual or (isinstance(parameter, torch.nn.Parameter) and samples.is_readable(parameter)):
+        return getattr(parameter.untyped_storage(), "shardwise_grid", None)
+    return None
 
 
 def _sample_operands(own: Lineage, plain: list[Tensor]) -> None:
@@ -227,7 +236,7 @@ def _sample_operands(own: Lineage, plain: list[Tensor]) -> None:
         return
     site = site_here(3)
     for tensor in filter(samples.is_readable, plain):
-        if type(tensor) is torch.nn.Parameter:
+        if isinstance(tensor, torch.nn.Parameter):
             own.trail = with_weight(own.trail, tensor, grid, own.title, site)
         else:
             own.trail = with_sample(own.trail, OPERAND, own.title, samples.read(tensor), site)
