@@ -12,6 +12,7 @@ import architectures
 import shardwise as sw
 from architectures import build, step
 from ranks import on_mesh
+from shardwise._rules import table
 
 TWO = {"tp": 2}
 PAIR = {"0": {"column": "tp"}, "2": {"row": "tp"}}
@@ -348,3 +349,20 @@ def test_a_model_that_is_already_cut_is_refused(mesh):
     model = sw.parallelize(mlp(), mesh, {"0": {"column": "x"}})
     with pytest.raises(ValueError, match="before parallelize"):
         sw.auto_plan(model, mesh, "x", on_rows)
+
+
+@pytest.mark.parametrize("fault", [KeyError, RuntimeError])
+def test_a_faulty_lowering_is_not_taken_for_an_op_that_does_not_shard(monkeypatch, fault):
+    def broken(*args, **kwargs):
+        raise fault("a fault")
+
+    monkeypatch.setitem(table.entries, "tanh", [table.Entry("lowering", broken)])
+    model = nn.Sequential(nn.Linear(256, 1024), nn.Tanh(), nn.Linear(1024, 256))
+    try:
+        for forget_plans in table.on_change:
+            forget_plans()
+        with pytest.raises(fault, match="a fault"):
+            sw.auto_plan(model, TWO, "tp", lambda m: m(torch.ones(8, 256)).sum())
+    finally:
+        for forget_plans in table.on_change:
+            forget_plans()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import dataclasses
 import functools
 import math
@@ -78,15 +77,29 @@ class Signature:
         except (Decline, Misfit):
             return None, operands
 
+    def run_on_meta(self) -> None:
+        args, kwargs = aimed_at_meta(self.op, *self.given([form.on_meta() for form in self.inputs]))
+        with torch.no_grad():
+            self.op.func(*args, **kwargs)
+
+    @functools.cached_property
+    def runs_on_meta(self) -> bool:
+        """An op may have no kernel for `meta`, or need values."""
+        try:
+            self.run_on_meta()
+        except Exception:  # nothing of ours runs here, and a user's function may raise anything
+            return False
+        return True
+
     @functools.cached_property
     def work(self) -> int:
         """Operations in matrix products. They are counted on `meta`, so that all devices give one figure."""
         if sum(len(form.shape) > 1 for form in self.inputs) < 2:
             return 0
-        args, kwargs = aimed_at_meta(self.op, *self.given([form.on_meta() for form in self.inputs]))
-        # An op may have no meta kernel, or need values.
-        with torch.no_grad(), FlopCounterMode(display=False) as counter, contextlib.suppress(Exception):
-            self.op.func(*args, **kwargs)
+        if not self.runs_on_meta:
+            return self._work_by_rule()
+        with FlopCounterMode(display=False) as counter:
+            self.run_on_meta()
         return counter.get_total_flops() or self._work_by_rule()
 
     def _work_by_rule(self) -> int:

@@ -26,7 +26,7 @@ from shardwise._rules.rule import Decline, Lowering, Operand, Rule
 from shardwise._tensor.dist_tensor import DistTensor, local_of, wrap
 from shardwise._tensor.links import PartialLink
 from shardwise._tensor.spec import Spec
-from shardwise._tools.dry_run.kernels import aimed_at_meta
+from shardwise._tools.dry_run.kernels import NoValues, aimed_at_meta
 from shardwise._utils.trees import leaves, map_leaves
 
 _T = TypeVar("_T")
@@ -104,7 +104,7 @@ class Oracle:
         try:
             inference = infer(rule, operands, [operands[position] for position in signature.written])
             results = [inference.outputs[term] for term in terms(signature, rule)]
-        except (Decline, ValueError):
+        except Decline:
             return None
         needed = [
             layout.reduced() if operand in rule.addends else layout
@@ -133,8 +133,13 @@ class Oracle:
                 outputs = [t._spec.layout if isinstance(t, DistTensor) else Layout(self.grid, t.shape) for t in made]
                 shards = [shard for shard in map(local_of, made) if shard.requires_grad]
                 torch.autograd.backward(shards, list(map(torch.empty_like, shards)))
-        except Exception:  # it reached the fallback, needs values or has no meta kernel
+        except Decline:  # it reached the fallback
             return None
+        except Exception as error:
+            if _needs_values(error) or not signature.runs_on_meta:
+                return None
+            error.add_note(f"It came from planning {signature.op.title} for the layouts {list(layouts)}.")
+            raise
         if any(layout.partial for layout in layouts) and trial.transfers:
             # The caller resolves partial sums, as it knows which other tensors share them.
             return self._try_out(signature, [layout.reduced() for layout in layouts])
@@ -155,6 +160,11 @@ class Oracle:
         return wrap(
             shard, Spec.dense(layout, form.dtype, order), PartialLink(shard, layout) if layout.partial else None
         )
+
+
+def _needs_values(error: Exception) -> bool:
+    """torch has no class of its own for reading a tensor on `meta`."""
+    return isinstance(error, NotImplementedError | NoValues) or "cannot be called on meta tensors" in str(error)
 
 
 def is_only_reduced(found: Sequence[Transfer]) -> bool:
