@@ -246,3 +246,39 @@ def test_a_gradient_that_is_asked_for_too_late_raises(mesh, watch):
     torch.manual_seed(0)
     with pytest.raises(RuntimeError, match="before their first use"):
         layer(putter(mesh), "x", "x", between=too_late)
+
+
+ROW_OPS = {
+    "index_add_": lambda x, out, index: out.index_add_(0, index, x[index].sin(), alpha=2),
+    "+=": lambda x, out, index: out.__setitem__(index.unique(), out[index.unique()] + x[index.unique()].sin()) or out,
+    "None first": lambda x, out, index: out.index_add(0, index, x[None, index - len(x)].reshape(-1, x.shape[1])),
+}
+
+
+@on_mesh((3,), (2, 2))
+@pytest.mark.parametrize("name", ROW_OPS)
+@pytest.mark.parametrize("among", [50, 14], ids=["all ranks", "one rank"])
+def test_listed_rows_travel_by_all_to_all(mesh, name, among):
+    kinds = set()
+
+    def program(put):
+        x, start = (put(torch.randn(50, 1024), "x", "y", requires_grad=True) for _ in range(2))
+        index, seed = torch.randint(among, (41,)), put(torch.randn(50, 1024), "x", "y")
+        with Traffic() as traffic:
+            (out := ROW_OPS[name](x, start.clone(), index)).backward(seed)
+        kinds.update(traffic.kinds)
+        return out, x.grad, start.grad
+
+    same_as_one_device(mesh, program, **CLOSE)
+    assert kinds == {"all_to_all"}
+
+
+@on_mesh((2,))
+def test_listed_rows_out_of_range_raise_on_all_ranks(mesh, device):
+    if device.type != "cpu":
+        pytest.skip("on a GPU it is an assertion")
+    x, index = putter(mesh)(torch.randn(20, 1024), "x"), torch.arange(5, 21)
+    with pytest.raises(IndexError, match="index 20 is out of bounds"):
+        x[index]
+    with pytest.raises(IndexError, match="out of range"):
+        x.index_add(0, index, x[index - 1])

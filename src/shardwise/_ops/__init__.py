@@ -3,6 +3,7 @@
 from shardwise._ops import (
     attention,
     class_losses,
+    deliveries,
     dropout,
     embeddings,
     experts,
@@ -26,6 +27,7 @@ from shardwise._ops import (
 __all__ = [
     "attention",
     "class_losses",
+    "deliveries",
     "dropout",
     "embeddings",
     "experts",

@@ -13,6 +13,7 @@ from torch import Tensor
 from shardwise._dispatch.dispatch import dispatch
 from shardwise._layout import sharding as sharding_
 from shardwise._layout.layout import Layout
+from shardwise._ops import deliveries
 from shardwise._ops.local_kernels import checked_indices, kernel, local_indices
 from shardwise._ops.lookups import INTEGERS, reads_little, written_with_spare
 from shardwise._rules.names import with_torch_keywords
@@ -106,9 +107,11 @@ def _index(x: Tensor, indices: Indices) -> Tensor:
 
 @lowering("index")
 def read_at(x: Tensor, indices: Indices) -> Tensor:
-    """`v c, i -> i c`; summed v if the result is small; a mask is gathered to find its indices"""
+    """`v c, i -> i c`; summed v if the result is small, and many rows go by all-to-all; a mask is gathered"""
     indices = _without_masks(x, indices)
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
+    if (delivery := _delivery(x, indices)) is not None:
+        return delivery.read()
     if x.is_cpu and len(indices) <= x.ndim and all(index.numel() for index in given.values()):
         # Indices that every rank holds may be dealt out below. Checked here, they need no vote on the outcome.
         for dim, index in given.items():
@@ -118,6 +121,18 @@ def read_at(x: Tensor, indices: Indices) -> Tensor:
                 _wrapped(local_of(index), dim, x.shape[dim])
     found = _index(x, indices)
     return _dealt_out(found) if list(given) == [0] and given[0].ndim == 1 else found
+
+
+def _delivery(x: Tensor, indices: Indices, values: Tensor | None = None) -> deliveries.Delivery | None:
+    *before, index = indices or [None]
+    if index is None or len(indices) > x.ndim or any(each is not None for each in before):
+        return None
+    dim = len(before)
+    if not deliveries.can_deliver(x, dim, index):
+        return None
+    if values is not None and not deliveries.are_dealt_out(values, x, dim, len(index)):
+        return None
+    return deliveries.Delivery(x, dim, _wrapped(deliveries.in_full(index), dim, x.shape[dim]))
 
 
 def _dealt_out(rows: Tensor) -> Tensor:
@@ -184,7 +199,10 @@ def write_at(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = Fal
     is_one_mask = not others and mask.dtype == torch.bool and mask.shape == x.shape[first : first + mask.ndim]
     if is_one_mask and not accumulate and not values.ndim and values.dtype == x.dtype:
         return x.masked_fill_(mask.to(x.device)[(..., *[None] * (x.ndim - first - mask.ndim))], values)
-    args = (x, _without_masks(x, indices), values, accumulate)
+    indices = _without_masks(x, indices)
+    if (delivery := _delivery(x, indices, values)) is not None:
+        return x.copy_(delivery.written(values, lambda shard, rows, new: shard.index_put((rows,), new, accumulate)))
+    args = (x, indices, values, accumulate)
     # Torch does not look for subclasses in a list that holds None.
     put = torch.ops.aten.index_put_.default
     written: Tensor = dispatch(put, args, None) if leaves(DistTensor, args) else put(*args)

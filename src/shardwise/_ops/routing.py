@@ -21,6 +21,7 @@ from shardwise._layout import sharding as sharding_
 from shardwise._layout.grid import Coordinate
 from shardwise._layout.layout import Layout
 from shardwise._layout.sharding import REPLICATED, Sharding
+from shardwise._ops.deliveries import swap_rows
 from shardwise._ops.local_kernels import indices_in
 from shardwise._reshard.run import my_coordinate, my_peers, route
 from shardwise._tensor import tracing
@@ -154,25 +155,19 @@ class Trip:
     def _there(self, rows: Tensor) -> Tensor:
         rows = rows if self._grouping is None else rows.index_select(0, self._grouping)
         leaving = rows if self._is_in_order else torch.cat([rows[start:stop] for start, stop in self._leaving])
-        arrived = self._swap(leaving, self._sent, self._received)
+        arrived = swap_rows(leaving, self._sent, self._received, self._ranks)
         return arrived if self._by_expert is None else arrived.index_select(0, self._by_expert)
 
     def _back(self, rows: Tensor) -> Tensor:
         if self._by_expert is not None:
             rows = rows.new_empty(rows.shape).index_copy_(0, self._by_expert, rows)
-        home = arrived = self._swap(rows, self._received, self._sent)
+        home = arrived = swap_rows(rows, self._received, self._sent, self._ranks)
         if not self._is_in_order:
             home = rows.new_zeros(self._length, *rows.shape[1:])
             for (start, stop), piece in zip(self._leaving, arrived.split(self._sent), strict=True):
                 home[start:stop] = piece
         collectives.all_reduce(home, self._summing)
         return home if self._grouping is None else torch.empty_like(home).index_copy_(0, self._grouping, home)
-
-    def _swap(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        width = rows.shape[1:].numel()
-        leaving, arriving = ([count * width for count in counts] for counts in (sent, received))
-        arrived = collectives.all_to_all(rows.reshape(-1), leaving, arriving, self._ranks)
-        return arrived.view(sum(received), *rows.shape[1:]).detach()
 
 
 class Routed(Link):
