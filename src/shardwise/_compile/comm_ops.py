@@ -39,6 +39,21 @@ _steps: list[_Step] = []
 _numbers: dict[_Step, int] = {}
 
 
+def _number_of(step: _Step) -> int:
+    if step not in _numbers:
+        _numbers[step] = len(_steps)
+        _steps.append(step)
+    return _numbers[step]
+
+
+def in_background(call: Sequence[Any], least_bytes: int) -> int | None:
+    """If this op with its arguments is a blocking collective of that size: the number by which to start it instead."""
+    if call[0] is not _operators().collective.default:
+        return None
+    collective, context = _steps[call[2]]
+    return _number_of(_Step(collective._replace(is_async=True), context)) if collective.nbytes >= least_bytes else None
+
+
 class ContextRecorder(observer.Observer):
     def __init__(self) -> None:
         self.context = _Context()
@@ -73,15 +88,12 @@ class TracingTransport(Transport):
         if collective.kind not in _KINDS or type(buffers[0]) is not FunctionalTensor:
             tracing.refuse(f"it takes part in a {collective.kind}")
         received, sent = collective.splits
-        step = _Step(collective._replace(splits=(tuple(received), tuple(sent))), self._recorder.context)
-        if step not in _numbers:
-            _numbers[step] = len(_steps)
-            _steps.append(step)
+        number = _number_of(_Step(collective._replace(splits=(tuple(received), tuple(sent))), self._recorder.context))
         target, source = buffers[0], buffers[-1]
         if collective.is_async:
-            return _TracedWork(target, add("start", source.detach(), _numbers[step], list(target.shape)))
+            return _TracedWork(target, add("start", source.detach(), number, list(target.shape)))
         with torch.no_grad():
-            result = add("collective", source, _numbers[step], list(target.shape))
+            result = add("collective", source, number, list(target.shape))
             if collective.kind != "broadcast" or collective.root != world.rank():  # whose buffer may be an input
                 target.copy_(result)
         return DONE
@@ -92,8 +104,9 @@ class _TracedWork(NamedTuple):
     ticket: Tensor
 
     def wait(self) -> None:
+        target = self.target
         with torch.no_grad():
-            self.target.copy_(add("wait", self.ticket, list(self.target.shape), self.target.dtype, self.target.device))
+            target.copy_(add("wait", self.ticket, list(target.shape), target.dtype, target.device, []))
 
 
 def _buffers(collective: Collective, source: Tensor, shape: Sequence[int]) -> list[Tensor]:
@@ -176,9 +189,9 @@ def _operators() -> Any:
         lambda *_: torch.empty((), dtype=torch.long, device="cpu"),
     )
     _define(
-        "wait(Tensor ticket, int[] shape, ScalarType dtype, Device device) -> Tensor",
+        "wait(Tensor ticket, int[] shape, ScalarType dtype, Device device, Tensor[] after) -> Tensor",
         _wait,
-        lambda _, shape, dtype, device: torch.empty(shape, dtype=dtype, device=device),
+        lambda _, shape, dtype, device, after: torch.empty(shape, dtype=dtype, device=device),
     )
     _define("keep(Tensor sample) -> Tensor", torch.empty_like, torch.empty_like)
     return torch.ops.shardwise

@@ -15,7 +15,7 @@ from torch.fx import GraphModule, Node
 from shardwise import _internals
 from shardwise._comm import lineage
 from shardwise._comm.lineage import Lineage
-from shardwise._compile import nodes, survey
+from shardwise._compile import nodes, overlap, survey
 from shardwise._compile.session import Session, tracing_session
 from shardwise._compile.survey import Cut, Findings
 from shardwise._dispatch import reshard_cache
@@ -66,11 +66,16 @@ def build(
         fake_mode = torch._subclasses.FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
         with fake_mode:
             examples = [survey.stand_in(shard) for shard in program.examples(list(inputs.values()))]
+        users_pass: Any = config.joint_custom_pass or (lambda module, _: module)
+
+        def joint_pass(module: GraphModule, arguments: Any) -> GraphModule:
+            return overlap.overlap_backward(users_pass(module, arguments), arguments)
+
         try:
             # Replaying a returned view would also replay the `detach` inside a reshard, and lose the gradient.
             with (
                 torch._guards.tracing(torch._guards.TracingContext(fake_mode)),
-                config.patch(view_replay_for_aliased_outputs=False),
+                config.patch(view_replay_for_aliased_outputs=False, joint_custom_pass=joint_pass),
             ):
                 program.compile(backend, examples, found.made)
         except Exception:
