@@ -11,7 +11,9 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable
+import itertools
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -34,6 +36,9 @@ _KEPT_BYTES = 2**20
 SUMMABLE = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
 
 Deliver = Callable[[Tensor], None]
+# Values, the shard that they are after a reshard (perhaps in another dtype), that reshard, and the shard's order.
+Use = tuple[Tensor, Tensor, Reshard, Order | None]
+_VALUES = operator.itemgetter(0)
 
 
 class _Bucket:
@@ -158,17 +163,18 @@ def _way_back(reshard: Reshard, order: Order | None) -> Summation | None:
     return summation(reshard.arriving, reshard.source.reduced(), order)
 
 
-class _Destination:
+class _Destination(NamedTuple):
     """Where the gradients of all uses of one tensor that arrive in one layout go."""
 
-    def __init__(self, source: _Source, reshard: Reshard, may_wait: bool) -> None:
-        self.source, self.reshard = source, reshard
-        can_bucket = may_wait and source.dtype in SUMMABLE
-        self.way = _way_back(reshard, source.order) if can_bucket else None
+    source: _Source
+    reshard: Reshard
+    way: Summation | None  # if they can travel in a bucket
+
+    __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[assignment]
 
     def post(self, gradient: Tensor, traffic: _Traffic) -> bool:
         """Returns whether `_Collect` has to wait."""
-        (node, leaf, is_parameter, dtype, order, is_offloaded), reshard, way = self.source, self.reshard, self.way
+        (node, leaf, is_parameter, dtype, order, is_offloaded), reshard, way = self
         if gradient.layout is not torch.strided:
             raise RuntimeError("a sparse gradient cannot move between ranks; build the layer with sparse=False")
         sharder = None if leaf is None else sharded_grad.sharder_of(leaf)
@@ -203,8 +209,8 @@ class _Destination:
 
 class _Collect(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, shard: Tensor, destination: _Destination, device: torch.device) -> Tensor:
-        ctx.destination = destination
+    def forward(ctx: Any, destinations: list[_Destination], device: torch.device, *shards: Tensor) -> Tensor:
+        ctx.destinations = destinations
         ctx.set_materialize_grads(False)
         return torch.empty(0, device=device)
 
@@ -213,63 +219,80 @@ class _Collect(torch.autograd.Function):
         traffic = _current_traffic()
         if must_wait is not None:
             traffic.finish()
-        return traffic.sums.pop(ctx.destination, None), None, None
+        return None, None, *map(traffic.sums.pop, ctx.destinations, itertools.repeat(None))
 
 
 class _Post(torch.autograd.Function):
-    """Puts a gradient in its bucket. Its output has the shape of the resharded shard, and no memory."""
+    """Puts gradients in their buckets. Its outputs have the shapes of the resharded shards, and no memory."""
 
     @staticmethod
-    def forward(ctx: Any, token: Tensor, destination: _Destination, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        ctx.destination, ctx.token = destination, token.detach()
+    def forward(ctx: Any, token: Tensor, destinations: list[_Destination], uses: Sequence[Use]) -> tuple[Tensor, ...]:
+        ctx.destinations, ctx.token = destinations, token.detach()
         ctx.set_materialize_grads(False)
-        return torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=token.device)
+        inlets = []
+        for values, _, _, _ in uses:
+            inlets.append(torch.empty_strided(values.shape, [0] * values.ndim, dtype=values.dtype, device=token.device))
+        return tuple(inlets)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        must_wait = gradient is not None and ctx.destination.post(gradient, _current_traffic())
-        _internals.schedule(ctx.next_functions[0][0], first=not must_wait)
-        return ctx.token if must_wait else None, None, None, None
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        traffic, waits = _current_traffic(), set()
+        for destination, gradient in zip(reversed(ctx.destinations), reversed(gradients)):
+            if gradient is not None:
+                waits.add(destination.post(gradient, traffic))
+        _internals.schedule(ctx.next_functions[0][0], first=waits != {True})
+        return ctx.token if True in waits else None, None, None
+
+
+class _Inlets(list[Tensor]):
+    """The outputs of a `_Post`, in a form that can be held weakly."""
 
 
 class _Use(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inlet: Tensor, values: Callable[[], Tensor], zeros_for_none: bool) -> Tensor:
-        ctx.inlet = inlet
-        ctx.set_materialize_grads(zeros_for_none)
-        return values()
+    def forward(ctx: Any, held: _Inlets, uses: Sequence[Use], *inlets: Tensor) -> tuple[Tensor, ...]:
+        ctx.inlets = held
+        ctx.set_materialize_grads(uses[0][2].zeros_for_none)
+        return tuple(map(Tensor.detach, map(_VALUES, uses)))
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        return gradient, None, None
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, None, *gradients
 
 
 _collect, _post, _use = map(_internals.native_apply, (_Collect, _Post, _Use))
-# Only graphs hold an inlet. Whether a dead graph has been collected changes nothing: all living uses share theirs.
-_inlets: WeakValueDictionary[object, Tensor] = WeakValueDictionary()
+# Only graphs hold inlets. Whether a dead graph has been collected changes nothing: all living uses share theirs.
+_inlets: WeakValueDictionary[object, _Inlets] = WeakValueDictionary()
 
 
-def used(
-    values: Tensor, shard: Tensor, reshard: Reshard, order: Order | None, is_parameter: bool, may_wait: bool = True
-) -> Tensor:
-    """`values`, which are `shard` after `reshard` and may have another dtype, with a history that leads to `shard`.
+def used(uses: Sequence[Use], is_parameter: bool, may_wait: bool = True) -> tuple[Tensor, ...]:
+    """The values of each use, with a history that leads to its shard.
 
-    With `may_wait`, the history of `shard` runs last in backward, so it must not communicate.
+    With `may_wait`, the history of a shard runs last in backward, so it must not communicate. Several uses share their
+    nodes, which suits those whose gradients come at once. They must agree in their device and in `zeros_for_none`,
+    and their gradients travel apart from those of other lists of uses.
     """
-    edge = torch.autograd.graph.get_gradient_edge(shard)
-    key = (id(edge.node), edge.output_nr, reshard.source, reshard.target, reshard.arriving, order, values.dtype)
-    inlet = _inlets.get(key)
-    if inlet is None:
-        is_offloaded = not values.is_cpu and offload.is_on_host(shard) and not offload.is_on_host(values)
-        source = _Source(edge.node, shard if shard.is_leaf else None, is_parameter, shard.dtype, order, is_offloaded)
-        destination = _Destination(source, reshard, may_wait)
-        token = _collect(shard, destination, values.device)
-        inlet = _inlets[key] = _post(token, destination, values.shape, values.dtype)
-        _internals.schedule(inlet.grad_fn, first=True)
+    key: list[object] = []
+    nodes, shards = [], []
+    for values, shard, reshard, order in uses:
+        edge = torch.autograd.graph.get_gradient_edge(shard)
+        key += id(edge.node), edge.output_nr, reshard.source, reshard.target, reshard.arriving, order, values.dtype
+        nodes.append(edge.node)
+        shards.append(shard)
+    inlets = _inlets.get(name := tuple(key))
+    if inlets is None:
+        destinations = []
+        for node, (values, shard, reshard, order) in zip(nodes, uses):
+            is_offloaded = not values.is_cpu and offload.is_on_host(shard) and not offload.is_on_host(values)
+            source = _Source(node, shard if shard.is_leaf else None, is_parameter, shard.dtype, order, is_offloaded)
+            way = _way_back(reshard, order) if may_wait and shard.dtype in SUMMABLE else None
+            destinations.append(_Destination(source, reshard, way))
+        inlets = _inlets[name] = _Inlets(_post(_collect(destinations, values.device, *shards), destinations, uses))
+        _internals.schedule(inlets[0].grad_fn, first=True)
     if observer.active:
-        observer.note_cause(inlet)
-    result: Tensor = _use(inlet, values.detach, reshard.zeros_for_none)
-    return result
+        observer.note_cause(inlets[0])
+    results: tuple[Tensor, ...] = _use(inlets, uses, *inlets)
+    return results
 
 
 def send_held_gradients() -> None:

@@ -66,7 +66,9 @@ def _split(collective: Node, number: int, products: list[Node]) -> Node:
     passed, result = collective.meta["val"]
     values = passed, result.new_empty((), dtype=torch.long, device="cpu")
     with graph.inserting_before(collective):
-        start = graph.call_function(torch.ops.higher_order.with_effects, (token, ops.start.default, source, number, shape))
+        start = graph.call_function(
+            torch.ops.higher_order.with_effects, (token, ops.start.default, source, number, shape)
+        )
         token, ticket = parts = [graph.call_function(operator.getitem, (start, index)) for index in range(2)]
     for node, value in zip((start, *parts), (values, *values), strict=True):
         node.meta = {**collective.meta, "val": value}

@@ -98,10 +98,9 @@ class Program:
             "a compiled function", found.mark, draws=True, written=lambda args, _: [args[index] for index in changed]
         )
         self.linked = [position for position in tensors if getattr(values[position], "_link", None) is not None]
-        self.gathered = {
-            at for at in self.linked if at in found.only_lifted and isinstance(values[at]._link, tracing.GatheredLink)
-        }
-        self.updated = [position for position in self.linked if position not in self.gathered]
+        links = {at: type(values[at]._link) for at in self.linked if at in found.only_lifted}
+        self.gathered = next((kind for kind in links.values() if issubclass(kind, tracing.GatheredLink)), None)
+        self.updated = [position for position in self.linked if position not in links]
         self.direct = [position for position in tensors if position not in found.only_lifted]
         self.specs = {at: value._spec.reduced for at, value in enumerate(values) if type(value) is DistTensor}
         self.constants = {node: value for node, value in inputs.items() if not isinstance(value, Tensor)}
@@ -203,12 +202,14 @@ class Program:
             ensure_reduced(values[position])
         shards = [value._local if type(value) is DistTensor else value for value in values]
         arguments = [shards[position] for position in self.direct]
-        for (position, _), reshard in self.lifts.items():
-            value = values[position]
-            lifted = value._link.lifted(value._local, reshard) if position in self.gathered else None
+        lifts = [(values[position], reshard) for (position, _), reshard in self.lifts.items()]
+        together = {} if self.gathered is None else self.gathered.lift_together(lifts)
+        for index, (value, reshard) in enumerate(lifts):
+            lifted = together.get(index)
             if lifted is None:
-                shard = ensure_reduced(value)._local if position in self.gathered else shards[position]
-                lifted = reshard_cache.resharded(value, shard, reshard)
+                if type(value) is DistTensor and value._link is not None:
+                    ensure_reduced(value)
+                lifted = reshard_cache.resharded(value, value._local if type(value) is DistTensor else value, reshard)
             arguments.append(lifted)
         made = self.compiled(*arguments)
         for position in self.written:

@@ -81,7 +81,7 @@ def _with_bucket(source: Tensor, shard: Tensor, reshard: Reshard) -> Tensor | No
         or summation(reshard.arriving, reshard.source.reduced(), order) is None
     ):
         return None
-    return buckets.used(reshard.view_or_copy(shard.detach()), shard, reshard, order, is_parameter)
+    return buckets.used([(reshard.view_or_copy(shard.detach()), shard, reshard, order)], is_parameter)[0]
 
 
 def _is_near_leaves(plain: Tensor) -> bool:

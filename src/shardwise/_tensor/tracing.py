@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from torch import Tensor
@@ -36,8 +37,9 @@ class GatheredLink:
         """Give the copy the history that it is due, if `tensor` is the weight itself. It does not communicate."""
         raise NotImplementedError
 
-    def lifted(self, values: Tensor, reshard: Any) -> Tensor | None:
-        """`reshard(values)`, up to date, if its gradient can go straight to `shard`. It does not `connect`."""
+    @staticmethod
+    def lift_together(lifts: Sequence[tuple[Any, Any]]) -> dict[int, Tensor]:
+        """By their index, the resharded values of those weights whose gradients can go to their shards in one node."""
         raise NotImplementedError
 
 

@@ -26,6 +26,8 @@ from shardwise._parallel.zero.units import Slot, Unit
 from shardwise._tensor.dist_tensor import DistTensor, local_of
 from shardwise._utils.trees import map_leaves
 
+_now = functools.partial(getattr, pool, "time")
+
 
 class _Forward:
     """The outermost call, outside backward."""
@@ -40,7 +42,7 @@ class _Forward:
         self.latest: Call | None = None
         # Other hooks, those of checkpointing above all, count on seeing every tensor.
         has_room = torch.is_grad_enabled() and not _internals.saved_tensor_hooks_are_active()
-        self.saving = forgetting_weights(lambda: pool.time, regather) if has_room else None
+        self.saving = forgetting_weights(_now, regather) if has_room else None
 
     def next_after(self, unit: Unit) -> list[Unit]:
         """What followed last time."""

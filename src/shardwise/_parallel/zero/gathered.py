@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -88,7 +89,7 @@ class Gathered(Mirror, tracing.GatheredLink):
         if shard.device == values.device:
             copy = differentiable(shard, lambda _: values.detach(), reshard.back, reshard.ahead, reshard.zeros_for_none)
         else:
-            copy = buckets.used(values, shard, reshard, self.order, is_parameter=True, may_wait=shard.is_leaf)
+            (copy,) = buckets.used([(values, shard, reshard, self.order)], is_parameter=True, may_wait=shard.is_leaf)
         node: Any = copy.grad_fn
         node.shardwise_origin, node.refusal_as_input = self._origin, self._is_bypassed and _BYPASSED
         return copy
@@ -108,30 +109,33 @@ class Gathered(Mirror, tracing.GatheredLink):
         super().write_back()
         unsharded.keep_precision(self.base, before, self.copy.dtype)
 
-    def lifted(self, values: Tensor, reshard: Reshard) -> Tensor | None:
-        if values is not self.copy or not (self.shard.is_leaf and self.shard.requires_grad):
-            return None
-        self.update()
-        return self._used(reshard)
-
     def reshard_directly(self, shard: Tensor, reshard: Reshard) -> Tensor | None:
+        """`reshard(self.copy)`, whose gradient takes a reduce-scatter, and not an all-reduce and a slice."""
         if shard is not self.copy or shard.is_leaf or not (self.shard.is_leaf and self.shard.requires_grad):
             return None
-        return self._used(reshard)
-
-    def _used(self, reshard: Reshard) -> Tensor:
-        """`reshard(self.copy)`, whose gradient takes a reduce-scatter, and not an all-reduce and a slice."""
         node: Any = self.copy.grad_fn
-        self._is_bypassed = True
-        if node is not None and not self.shares_a_node:
-            node.refusal_as_input = _BYPASSED
-        values, stays = self.copy.detach(), reshard.forward.is_empty
+        node.refusal_as_input = _BYPASSED
         direct = _from_the_shard(self.base_layout, reshard, self.order)
-        values = values if stays else reshard.view_or_copy(values)
-        result = buckets.used(values, self.shard, direct, self.order, is_parameter=True)
+        use = reshard.view_or_copy(shard.detach()), self.shard, direct, self.order
+        (result,) = buckets.used([use], is_parameter=True)
         node = result.grad_fn
-        node.shardwise_origin = self._origin if stays else None
+        node.shardwise_origin = self._origin if reshard.forward.is_empty else None
         return result
+
+    @staticmethod
+    def lift_together(lifts: Sequence[tuple[DistTensor, Reshard]]) -> dict[int, Tensor]:
+        uses: dict[int, buckets.Use] = {}
+        saving = _internals.saved_tensor_hooks()
+        for index, (weight, reshard) in enumerate(lifts):
+            link = weight._link
+            if type(link) is not Gathered or not link.shares_a_node or weight._local is not link.copy:
+                continue
+            is_current = link.base_link is None and link.stamp == stamp_of(link.base) and link.shard.requires_grad
+            if is_current and not reshard.zeros_for_none:
+                link.may_be_recomputed |= saving != link._saving
+                link._is_bypassed = True
+                uses[index] = link.copy, link.shard, _from_the_shard(link.base_layout, reshard, link.order), link.order
+        return dict(zip(uses, buckets.used(list(uses.values()), is_parameter=True))) if uses else {}
 
 
 class _Together(torch.autograd.Function):
@@ -153,8 +157,10 @@ class _Together(torch.autograd.Function):
 _together = _internals.native_apply(_Together)
 
 
-def connect_together(links: list[tuple[DistTensor, Gathered]]) -> list[tuple[DistTensor, Gathered]]:
-    """Give the copies one node for all, and return those that need their own.
+def connect_together(
+    links: list[tuple[DistTensor, Gathered]], tied: Collection[int]
+) -> list[tuple[DistTensor, Gathered]]:
+    """Give the copies one node for all, and return those that need their own. `tied` has the ids of shared ones.
 
     A compiled program's gradients go past that node, and an eager op replaces it for its operand.
     """
@@ -164,7 +170,7 @@ def connect_together(links: list[tuple[DistTensor, Gathered]]) -> list[tuple[Dis
         shard = link.shard
         if shard.requires_grad:
             can_join = shard.is_leaf and shard.device == link.copy.device and link.layout.thinnest > 0
-            (joining if can_join else others).append((parameter, link))
+            (joining if can_join and id(parameter) not in tied else others).append((parameter, link))
     copies = _together([link for _, link in joining], *[link.shard for _, link in joining]) if joining else ()
     for (parameter, link), copy in zip(joining, copies, strict=True):
         parameter._local = link.copy = copy

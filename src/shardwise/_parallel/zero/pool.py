@@ -61,7 +61,7 @@ class _Pool:
         ]
         call.unsharded += links
         unsharded.unshard([(parameter, link.copy, link.spec, link) for parameter, link in links])
-        for parameter, link in connect_together(links) if call.is_compiled else links:
+        for parameter, link in connect_together(links, group.tied) if call.is_compiled else links:
             link.connect(parameter)
 
     @scopes.inside("fully_shard")

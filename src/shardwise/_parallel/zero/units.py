@@ -60,6 +60,7 @@ class Group(tuple[object, ...]):
     """
 
     name: str
+    tied: set[int]  # the members that are in several slots
     members: dict[int, tuple[DistTensor, Form, torch.device]]
 
 
@@ -70,11 +71,13 @@ class Unit:
         self.slots: list[Slot] = []
 
     def group(self) -> Group:
-        members, rank = {}, world.rank()
+        members, tied, rank = {}, set(), world.rank()
         for slot in self.slots:
             parameter = slot.parameters.get(slot.name)
             if type(parameter) is not DistTensor:
                 continue
+            if id(parameter) in members:
+                tied.add(id(parameter))
             sharded = unsharded.sharded_form(parameter) if id(parameter) in unsharded.ids else parameter
             if sharded._link is not None:
                 ensure_reduced(sharded)
@@ -89,7 +92,7 @@ class Unit:
                     world.device() if is_offloaded and shard.is_cpu else shard.device,
                 )
         group = Group([(key, form.spec, device) for key, (_, form, device) in members.items()])
-        group.name, group.members = self.name, members
+        group.name, group.members, group.tied = self.name, members, tied
         return group
 
 
