@@ -105,7 +105,7 @@ def version_of(tensor: Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
 
 
-version_of_saved: Callable[[Tensor], int] = operator.attrgetter("_version")  # autograd saves no inference tensor
+version_of_normal: Callable[[Tensor], int] = operator.attrgetter("_version")  # of no inference tensor, at less cost
 
 
 def set_version(tensor: Tensor, version: int) -> None:

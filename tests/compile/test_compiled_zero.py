@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import shardwise as sw
-from compiling import compiled, ops_dispatched_by
+from compiling import compiled, nodes_before, ops_dispatched_by
 from ranks import on_mesh
-from training import Traffic, assert_same, mlp, rows, train, with_zero
+from training import Traffic, assert_same, gradients, mlp, rows, train, with_zero
 
 
 class Block(nn.Module):
@@ -115,3 +115,24 @@ def test_eager_code_in_a_compiled_layer_reaches_the_weights(mesh):
         return *train(optimizer, lambda: model(x).square().mean(), steps=2), *model.parameters()
 
     assert_same(run(mesh), run(None), rtol=1e-3, atol=1e-4)
+
+
+@on_mesh((2,), seconds=300)
+def test_the_weights_of_a_compiled_layer_share_their_nodes(mesh):
+    def run(mesh):
+        torch.manual_seed(0)
+        model, x, seen = nn.Sequential(Block(), Block()), rows(torch.randn(5, 6), mesh), []
+        with_zero(model, mesh, 3)
+        model[0].up.weight.register_hook(lambda gradient: seen.append(gradient.square().sum()))
+        torch.compiler.reset()
+        for block in model if mesh else ():
+            block.compile(backend="aot_eager")
+        loss = model(x).square().mean() + model(x * 2).mean() + model[1].up.weight.square().sum()
+        if mesh:
+            nodes = nodes_before(loss.grad_fn)
+            assert sum(len(node.next_functions) == 6 for node in nodes if "Collect" in node.name()) == 2
+        loss.backward()
+        (alone,) = torch.autograd.grad(model(x).sum(), [model[1].down.bias])
+        return *seen, alone, *gradients(model)
+
+    assert_same(run(mesh), run(None))

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
-from compiling import compiled, eager_nodes, ops_dispatched_by
+from compiling import compiled, eager_nodes, nodes_before, ops_dispatched_by
 from ranks import on_mesh
 from shardwise._autograd import buckets
 from small_model import SmallModel
@@ -106,10 +106,7 @@ def test_buckets_leave_while_a_compiled_backward_runs(mesh, monkeypatch):
         result.sum().backward()
     reference(x).sum().backward()
     assert_same(gradients(model), gradients(reference))
-    programs, waiting = set(), [result.grad_fn]
-    while waiting:
-        programs |= {node for node in waiting if node.name() == "CompiledFunctionBackward"}
-        waiting = [following for node in waiting for following, _ in node.next_functions if following is not None]
+    programs = [node for node in nodes_before(result.grad_fn) if node.name() == "CompiledFunctionBackward"]
     assert len(programs) == 2 and seen[0] >= 1
 
 

@@ -49,3 +49,12 @@ def ops_dispatched_by(run):
     finally:
         dispatch.run_op = original
     return titles
+
+
+def nodes_before(node):
+    """All that backward reaches from it."""
+    found, waiting = set(), {node}
+    while waiting:
+        found |= waiting
+        waiting = {following for node in waiting for following, _ in node.next_functions if following} - found
+    return found

@@ -25,7 +25,7 @@ def _start(
     """With `splits` it travels as an all-to-all, whatever its kind."""
     if len(ranks) == 1 or isinstance(buffers[0], FakeTensor) or not (splits or buffers[0].numel()):
         return DONE.wait
-    collective = Collective(kind, ranks, max(buffer.nbytes for buffer in buffers), is_async=True)
+    collective = Collective(kind, ranks, max(buffers[0].nbytes, buffers[-1].nbytes), is_async=True)
     return start(
         collective if splits is None else collective._replace(kind="all_to_all", splits=splits, meant=kind), *buffers
     )
@@ -33,17 +33,19 @@ def _start(
 
 def start(collective: Collective, *buffers: Tensor) -> Callable[[], object]:
     """Observers are shown the kind that it stands in for."""
-    shown = collective._replace(kind=collective.meant, splits=((), ()), meant="") if collective.meant else collective
 
     def begin() -> Work:
         return world.current.transport.start(collective, buffers) if has_values(buffers[0]) else DONE
-
-    running = [observer.observed(shown, begin) if observer.active or observer.is_profiling() else begin()]
 
     def wait() -> None:
         if running:
             running.pop().wait()  # and lets go of the buffers
 
+    if not (observer.active or observer.is_profiling()):
+        running = [begin()]
+        return wait
+    shown = collective._replace(kind=collective.meant, splits=((), ()), meant="") if collective.meant else collective
+    running = [observer.observed(shown, begin)]
     return observer.awaited(shown.kind, wait)
 
 

@@ -33,8 +33,8 @@ def run(collective: Collective, *buffers: Tensor) -> None:
         return
     if observer.active or observer.is_profiling():
         observer.observed(collective, functools.partial(_run, collective, *buffers))
-    else:
-        _run(collective, *buffers)
+    elif not buffers[0].is_meta:
+        world.current.transport.start(collective, buffers).wait()
 
 
 def _run(collective: Collective, *buffers: Tensor) -> None:

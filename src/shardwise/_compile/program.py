@@ -98,9 +98,10 @@ class Program:
             "a compiled function", found.mark, draws=True, written=lambda args, _: [args[index] for index in changed]
         )
         self.linked = [position for position in tensors if getattr(values[position], "_link", None) is not None]
-        links = {at: type(values[at]._link) for at in self.linked if at in found.only_lifted}
-        self.gathered = next((kind for kind in links.values() if issubclass(kind, tracing.GatheredLink)), None)
-        self.updated = [position for position in self.linked if position not in links]
+        links = {at: values[at]._link for at in self.linked if at in found.only_lifted}
+        gathered = {at: type(link) for at, link in links.items() if isinstance(link, tracing.GatheredLink)}
+        self.gathered = next(iter(gathered.values()), None)
+        self.updated = [position for position in self.linked if position not in gathered]
         self.direct = [position for position in tensors if position not in found.only_lifted]
         self.specs = {at: value._spec.reduced for at, value in enumerate(values) if type(value) is DistTensor}
         self.constants = {node: value for node, value in inputs.items() if not isinstance(value, Tensor)}

@@ -50,7 +50,8 @@ class Copies(dict[object, Tensor]):
 
 def stamp_of(shard: Tensor) -> tuple[int, int]:
     """Changes whenever the shard or an alias of it is written."""
-    return getattr(shard.untyped_storage(), "shardwise_writes", 0), _internals.version_of(shard)
+    version = -1 if shard.is_inference() else _internals.version_of_normal(shard)
+    return getattr(shard.untyped_storage(), "shardwise_writes", 0), version
 
 
 class PartialLink(Link):

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 _SEQUENCES = (tuple, list)
+_ATOMS = {int, float, bool, str, type(None)}
 
 
 def map_leaves(kind: type[_T], change: Callable[[_T], Any], value: Any, records: bool = False) -> Any:
@@ -24,7 +25,10 @@ def map_leaves(kind: type[_T], change: Callable[[_T], Any], value: Any, records:
     if isinstance(value, kind):
         return change(value)
     if isinstance(value, _SEQUENCES):
-        items = [map_leaves(kind, change, item, records) for item in value]
+        items = [
+            item if type(item) in _ATOMS and not isinstance(item, kind) else map_leaves(kind, change, item, records)
+            for item in value
+        ]
         if not records and all(map(operator.is_, items, value)):
             return value
         if records and isinstance(value, list):

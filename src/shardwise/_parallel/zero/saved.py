@@ -39,9 +39,9 @@ def forgetting_weights(
         may_be = is_dense and (tensor.requires_grad or hasattr(tensor.untyped_storage(), "shardwise_origin"))
         origin = origin_of(tensor) if may_be else None
         if origin is None:
-            return _Kept(tensor.detach(), _internals.version_of_saved(tensor))
+            return _Kept(tensor.detach(), _internals.version_of_normal(tensor))
         view = tensor.shape, tensor.stride(), int(tensor.storage_offset())
-        return _Note(origin, _internals.version_of_saved(origin.shard), tensor.dtype, view, now())
+        return _Note(origin, _internals.version_of_normal(origin.shard), tensor.dtype, view, now())
 
     def unpack(packed: _Kept | _Note) -> Tensor:
         if isinstance(packed, _Kept):
