@@ -136,3 +136,25 @@ def test_the_weights_of_a_compiled_layer_share_their_nodes(mesh):
         return *seen, alone, *gradients(model)
 
     assert_same(run(mesh), run(None))
+
+
+@pytest.mark.slow
+@on_mesh((2,), seconds=300)
+def test_the_next_layer_is_on_its_way_while_a_compiled_one_runs(mesh):
+    torch.compiler.reset()
+    model, x, started = sw.fully_shard(nn.Sequential(Block(), Block(), Block()), mesh, "x"), torch.randn(4, 6), []
+
+    @torch.compiler.disable
+    def note(module, args):
+        started.append(traffic.kinds["all_gather"])
+        args[0].register_hook(lambda _: started.append(traffic.kinds["all_gather"]))
+
+    for block in model:
+        block.compile(backend="aot_eager")
+        block.register_forward_pre_hook(note)
+    for _ in range(2):
+        started.clear()
+        with Traffic() as traffic:
+            model(rows(x, mesh).requires_grad_() * 1).sum().backward()
+    assert started == [2, 3, 3, 5, 6, 6]
+    assert all(event.is_async for event in traffic.events if event.kind == "all_gather")

@@ -159,3 +159,27 @@ def test_batch_norm_keeps_its_statistics(mesh):
     reference = build()[0]
     train(adam(reference.parameters()), lambda: reference(x.full()).square().mean())
     assert_same(model.buffers(), reference.buffers(), atol=1e-4)
+
+
+@pytest.mark.slow
+@on_mesh((2,), seconds=400)
+@pytest.mark.parametrize("stage", [0, 3], ids=["tensors", "zero"])
+def test_lora(mesh, stage):
+    import peft
+
+    def run(mesh):
+        model, ids = small_model()
+        if mesh and not stage:
+            sw.parallelize(model, mesh, TENSORS)
+        torch.manual_seed(1)
+        options = peft.LoraConfig(r=2, target_modules=["gate_up", "down"], init_lora_weights=False)
+        model = peft.inject_adapter_in_model(options, model)
+        optimizer = with_zero(model, mesh, stage) if stage else adam(model.parameters())
+        compile_each(model.blocks if mesh else [], fullgraph=not stage)
+        ids = rows(ids, mesh if stage else None)
+        with eager_nodes() as lines:
+            losses = train(optimizer, lambda: model(ids).square().mean())
+        assert not lines
+        return *losses, *model.parameters()
+
+    assert_same(run(mesh), run(None), rtol=1e-3, atol=1e-4)

@@ -1,5 +1,7 @@
 """In a compiled backward pass, collectives run beside the products that do not need them."""
 
+import importlib
+
 import pytest
 import torch
 from torch import nn
@@ -10,7 +12,13 @@ from ranks import on_mesh
 from shardwise._compile import overlap
 from training import Traffic, assert_same, gradients
 
-LETTERS = {"shardwise::start": "<", "aten::mm": "m", "shardwise::wait": ">", "shardwise::collective": "C"}
+LETTERS = {
+    "shardwise::start": "<",
+    "aten::mm": "m",
+    "aten::addmm": "m",
+    "shardwise::wait": ">",
+    "shardwise::collective": "C",
+}
 PLAN = {"*.gate": {"column": "x"}, "*.up": {"column": "x"}, "*.down": {"row": "x"}}
 SEQUENCE = PLAN | {name: {"inputs": ["x", None], "outputs": ["x", None]} for name in "01"}
 
@@ -34,9 +42,9 @@ def order_of_backward(mesh, plan, backend):
             sw.parallelize(model, mesh, plan)
         run = compiled(model, backend=backend, fullgraph=True) if kind == "compiled" else model
         with Traffic() as traffic:
-            run(x.sin().view(5, 8) * x.cos().exp().exp()).square().sum().backward()
+            run(x * 2).square().sum().backward()
         found.append(([x.grad.clone(), *(each.clone() for each in gradients(model))], traffic.kinds))
-    assert_same(found[2][0], found[0][0], rtol=1e-4, atol=1e-3)
+    assert_same(found[2][0], found[0][0], rtol=1e-4, atol=1e-4)
     assert found[2][1] == found[1][1]
     loss = run(x * 2).sum()
     with torch.profiler.profile() as profile:
@@ -57,6 +65,19 @@ def test_the_gradients_of_weights_are_computed_while_that_of_the_input_is_summed
 def test_so_they_are_under_sequence_parallelism(mesh, monkeypatch, backend):
     monkeypatch.setattr(overlap, "LEAST_BYTES", 1)
     assert order_of_backward(mesh, SEQUENCE, backend).count("mmm<mmm>") == 2
+
+
+@pytest.mark.slow
+@on_mesh((2,), seconds=400)
+def test_inductor_finds_both_passes_in_its_cache_on_disk(mesh, monkeypatch):
+    if not hasattr(importlib.import_module("torch._inductor.codecache"), "CacheabilityValidator"):
+        pytest.skip("this version of torch keeps no graph with collectives")
+    monkeypatch.setattr(overlap, "LEAST_BYTES", 1)
+    first = order_of_backward(mesh, PLAN, "inductor")
+    torch._dynamo.utils.counters.clear()
+    assert order_of_backward(mesh, PLAN, "inductor") == first
+    counts = torch._dynamo.utils.counters["inductor"]
+    assert counts["fxgraph_cache_hit"] >= 2 and not counts["fxgraph_cache_bypass"]
 
 
 @pytest.mark.slow

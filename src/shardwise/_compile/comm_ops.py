@@ -16,6 +16,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from shardwise._comm import background, collectives, observer, world
 from shardwise._comm.transport import DONE, Collective, Transport, Work
 from shardwise._tensor import tracing
+from shardwise._utils.patching import patched
 
 _T = TypeVar("_T")
 _KINDS = {"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast"}
@@ -178,6 +179,18 @@ def add(name: str, *args: Any) -> Any:
             if node.target is torch.ops.higher_order.with_effects:
                 break
     return result
+
+
+def allow_caching(original: Callable[..., None], validator: Any, *args: Any, **kwargs: Any) -> None:
+    """Inductor keeps no graph with effects on disk. Ours are plain ops, and each job traces their numbers anew."""
+    from torch._higher_order_ops.effects import with_effects as effects
+
+    graphs = [module.graph for module in validator.gm.modules() if isinstance(module, torch.fx.GraphModule)]
+    ops = [node.args[1] for graph in graphs for node in graph.nodes if node.target is effects]
+    if not ops or any(op.namespace != "shardwise" for op in ops):
+        return original(validator, *args, **kwargs)
+    with patched(effects, "_cacheable", True):
+        return original(validator, *args, **kwargs)
 
 
 @functools.cache

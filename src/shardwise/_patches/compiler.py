@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from shardwise._compile import dynamo
+from shardwise._compile import comm_ops, dynamo
 from shardwise._utils.patching import Patch, around
 
 COMPILER = [
@@ -19,5 +19,5 @@ COMPILER = [
         ("trace_rules", "check_file", around(dynamo.check_file)),
         ("output_graph", "OutputGraph.call_user_compiler", around(dynamo.call_backend)),
     ]
-]
+] + [Patch("torch._inductor.codecache", "CacheabilityValidator.validate_graph", around(comm_ops.allow_caching), True)]
 HOOK_GUARDS = Patch("torch._dynamo.guards", "GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT", around(dynamo.guard_no_hooks))
