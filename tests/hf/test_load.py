@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import architectures
 import shardwise as sw
-from compare import assert_same
+from compare import Traffic, assert_same
 from hub_models import every_tensor, files_in, on_first_rank, publish, shard_rows, train
 from ranks import on_mesh
 from shardwise import hf
@@ -334,11 +334,12 @@ def test_experts_are_divided_on_top_of_the_plan(mesh, folder):
 def test_saving_opens_no_communicator(mesh, folder, monkeypatch):
     cls, batch = publish(folder / "base", "llama")
     model = hf.from_pretrained(folder / "base", mesh, tp="y", zero="x")
-    model(**batch).loss.backward()
-    sw.barrier()
+    with Traffic() as training:
+        model(**batch).loss.backward()
     monkeypatch.setattr("shardwise._interop.export._SLAB_BYTES", 1000)
-    monkeypatch.setattr("shardwise._comm.c10d.new_member_group", None)
-    hf.save_pretrained(model, folder / "ours")
+    with Traffic() as saving:
+        hf.save_pretrained(model, folder / "ours")
+    assert saving.groups - {(0, 1, 2, 3)} == training.groups and not {"send", "recv"} & set(saving.kinds)
     assert_same_model(model, stock(cls, folder / "ours"))
 
 

@@ -47,11 +47,12 @@ def same_as_one_device(mesh, program, **tolerance):
 
 
 class Traffic(Observer):
-    """The kinds of this rank's collectives, in order."""
+    """The kinds of this rank's collectives, in order, and the groups of ranks that they were among."""
 
     def __init__(self):
-        self.kinds = []
+        self.kinds, self.groups = [], set()
 
     def collective(self, event, run):
         self.kinds.append(event.kind)
+        self.groups.add(event.ranks)
         return run()
