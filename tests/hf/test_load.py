@@ -313,7 +313,7 @@ def test_ranks_outside_the_mesh_take_part(mesh, folder):
     model = hf.from_pretrained(folder / "base", sw.ProcessMesh([2, 1], dim_names=["tp"]))
     hf.save_pretrained(model, folder / "ours")
     assert_same_folder(folder / "ours", folder / "base")
-    assert_same(sw.full_state_dict(model), cls.from_pretrained(folder / "base").state_dict(), **EXACT)
+    assert_same(sw.full_state_dict(model), cls.from_pretrained(folder / "base").cpu().state_dict(), **EXACT)
 
 
 @on_mesh((2, 2))

@@ -290,8 +290,13 @@ class RemoteTest(pytest.Item):
         self.test, self.pools = test, pools
 
     def runtest(self):
-        seconds = self.test.get_closest_marker("on_mesh").kwargs["seconds"]
-        verdicts = self.pools.run(self, self.test.callspec.params["setting"], seconds)
+        seconds, setting = (
+            self.test.get_closest_marker("on_mesh").kwargs["seconds"],
+            self.test.callspec.params["setting"],
+        )
+        if setting.device_type == "cuda" and torch.version.cuda and not torch.cuda.is_available():
+            pytest.skip("there is no GPU, and the stand-in for one needs a CPU-only build of torch")
+        verdicts = self.pools.run(self, setting, seconds)
         ranks_by_failure = {}
         for rank, verdict in enumerate(verdicts):
             if verdict.outcome == "failed":

@@ -113,6 +113,8 @@ def _replace_torch_cuda():
         major=9,
         minor=0,
         total_memory=80 * 2**30,
+        memory_clock_rate=2_600_000,
+        memory_bus_width=5120,
         multi_processor_count=philox.MULTIPROCESSORS,
         max_threads_per_multi_processor=philox.THREADS_EACH,
     )
