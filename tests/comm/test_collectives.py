@@ -63,9 +63,10 @@ def test_background_collectives_outlive_their_buffers_and_end_in_any_order(mesh,
     me, started = sw.rank(), []
     for dtype in INEXACT:
 
-        def fill(first, rows, dtype=dtype):
-            for position, row in enumerate(rows, first):
-                row.copy_(values(me, dtype) * (position + 1))
+        def fill(blocks, dtype=dtype):
+            for first, rows in blocks:
+                for position, row in enumerate(rows, first):
+                    row.copy_(values(me, dtype) * (position + 1))
 
         gather = background.start_gather(values(me, dtype), SHUFFLED)
         started += [(dtype, gather, background.start_scattered_sum(fill, torch.empty(6, dtype=dtype), SHUFFLED))]

@@ -18,6 +18,8 @@ from shardwise._comm.transport import DONE, Collective, Ranks, Work
 from shardwise._internals import FakeTensor
 from shardwise._utils import scopes
 
+Blocks = Sequence[tuple[int, Tensor]]  # rows of consecutive ranks, each with the position of the first
+
 
 def _start(
     kind: str, ranks: Ranks, *buffers: Tensor, splits: tuple[Sequence[int], Sequence[int]] | None = None
@@ -96,20 +98,20 @@ def start_gather(row: Tensor, ranks: Ranks) -> Callable[[], list[Tensor]]:
 
 
 @scopes.inside("packing")
-def start_scattered_sum(fill: Callable[[int, Tensor], None], mine: Tensor, ranks: Ranks) -> Callable[[], Tensor]:
-    """Reduce-scatter into `mine`. `fill(position, rows)` writes this rank's terms for ranks from that position on."""
+def start_scattered_sum(fill: Callable[[Blocks], None], mine: Tensor, ranks: Ranks) -> Callable[[], Tensor]:
+    """Reduce-scatter into `mine`. `fill` writes this rank's terms, a row for each rank."""
     count, position = len(ranks), ranks.index(world.rank())
     if count == 1 or not mine.numel():
-        fill(position, mine[None])
+        fill([(position, mine[None])])
         return lambda: mine
     if not _prefers_all_to_all(mine, ranks):
         rows = mine.new_empty(count, len(mine))
-        fill(0, rows)
+        fill([(0, rows)])
         piece, terms = reducible(mine, "sum"), reducible(rows.view(-1), "sum")
         return _then(_start("reduce_scatter", ranks, piece, terms), lambda: _sum_into(mine, piece))
     sent = mine.new_empty(count - 1, len(mine))
-    for first, rows in ((0, sent[:position]), (position, mine[None]), (position + 1, sent[position:])):
-        fill(first, rows)
+    blocks = (0, sent[:position]), (position, mine[None]), (position + 1, sent[position:])
+    fill([(first, rows) for first, rows in blocks if len(rows)])
     arrived = torch.empty_like(sent)
     wait = _swap_rows("reduce_scatter", arrived, sent, ranks)
     return _then(wait, lambda: mine.add_(arrived[0] if count == 2 else arrived.sum(0)))

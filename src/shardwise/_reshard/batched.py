@@ -55,22 +55,24 @@ def _offsets(divisions: Iterable[Division]) -> list[int]:
 
 @scopes.inside("packing")
 def start_sums(
-    items: Sequence[tuple[Summation, Sequence[Tensor]]],
+    items: Sequence[tuple[Summation, list[Tensor]]],
     allocate: Callable[[int], Tensor],
     causes: Sequence[object] = (),
 ) -> Callable[[], Callable[[], list[Tensor]]]:
     """Sum each item's terms over the ranks, into a flat buffer from `allocate`. All have the same participants.
 
+    It empties each list of terms once they are packed, so that they are freed before any sum arrives.
     The first call of the result waits for the reduce-scatter and starts the all-reduce, and the second gives the sums.
     """
     ways = [way for way, _ in items]
     first, offsets = ways[0], _offsets([way.division for way in ways])
 
-    def fill(position: int, rows: Tensor) -> None:
-        for (way, terms), offset in zip(items, offsets) if len(rows) else ():
-            for index, term in enumerate(terms):
+    def fill(blocks: background.Blocks) -> None:
+        for (way, terms), offset in zip(items, offsets):
+            for (index, term), (position, rows) in itertools.product(enumerate(terms), blocks):
                 for part, slot in way.division.pairs(term, rows, position, offset, way.order):
                     slot.add_(part) if index else slot.copy_(part)
+            terms.clear()
 
     mine = allocate(offsets[-1])
 
