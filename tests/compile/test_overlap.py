@@ -1,6 +1,7 @@
 """In a compiled backward pass, collectives run beside the products that do not need them."""
 
 import importlib
+import re
 
 import pytest
 import torch
@@ -64,7 +65,9 @@ def test_the_gradients_of_weights_are_computed_while_that_of_the_input_is_summed
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_so_they_are_under_sequence_parallelism(mesh, monkeypatch, backend):
     monkeypatch.setattr(overlap, "LEAST_BYTES", 1)
-    assert order_of_backward(mesh, SEQUENCE, backend).count("mmm<mmm>") == 2
+    overlapped = re.findall("<(m*)>", order_of_backward(mesh, SEQUENCE, backend))
+    assert len(overlapped) == 2
+    assert min(map(len, overlapped)) >= (2 if backend == "inductor" else 3)  # it runs one early, to save memory
 
 
 @pytest.mark.slow

@@ -207,4 +207,5 @@ def _operators() -> Any:
         lambda _, shape, dtype, device, after: torch.empty(shape, dtype=dtype, device=device),
     )
     _define("keep(Tensor sample) -> Tensor", torch.empty_like, torch.empty_like)
+    _define("store(Tensor values) -> Tensor", torch.clone, lambda values: values.new_empty(values.shape))
     return torch.ops.shardwise

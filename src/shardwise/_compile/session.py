@@ -32,6 +32,10 @@ class Session(tracing.Tracer):
         if drawn.numel():
             comm_ops.add("keep", drawn.detach()[(0,) * drawn.ndim])
 
+    def stored(self, tensor: Tensor) -> Tensor:
+        copy: Tensor = comm_ops.add("store", tensor.detach())
+        return copy
+
     def refuse(self, reason: str) -> NoReturn:
         node = _internals.current_node()
         self.refusal, self.refused_node = reason, None if node is None else node._sequence_nr()

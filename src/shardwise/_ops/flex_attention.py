@@ -16,7 +16,7 @@ from shardwise._ops.local_kernels import kernel
 from shardwise._rules.names import spelling_of
 from shardwise._rules.rule import Dim, Dims, LocalShards, Operand, Rule
 from shardwise._rules.table import handler
-from shardwise._tensor import convert
+from shardwise._tensor import convert, tracing
 from shardwise._tensor.dist_tensor import DistTensor
 from shardwise._utils.trees import leaves, map_leaves
 
@@ -70,6 +70,9 @@ def _with_global_indices(shards: LocalShards) -> Callable[..., Any]:
         def mask(b: Tensor, h: Tensor, *others: Any) -> Any:
             return blocks[-1](_global(b, batch), _global(h, heads), *others)
 
+        if (tracer := tracing.current) is not None and query.is_cpu:
+            # Inductor's kernel fails on a captured tensor that is still a formula, as one that was gathered is.
+            rest = map_leaves(Tensor, lambda t: t if t.requires_grad else tracer.stored(t), rest)
         return shards.func(query, key, value, score, (*blocks[:-1], mask), *rest)
 
     return run

@@ -23,6 +23,10 @@ class Tracer(abc.ABC):
         """Stop the compiler from dropping a draw that this rank does not use, but others may."""
 
     @abc.abstractmethod
+    def stored(self, tensor: Tensor) -> Tensor:
+        """A copy without a history, which the compiler cannot fuse into its readers."""
+
+    @abc.abstractmethod
     def refuse(self, reason: str) -> NoReturn: ...
 
 
