@@ -120,7 +120,13 @@ def main() -> None:
     elif options.work == "zero3":
         timing.compare(options, f"Compiled ZeRO 3, {title}", zero_3_steps(options, device), device)
     else:
-        timing.compare(options, f"Compiled, {title}", tensor_parallel_steps(options, device), device)
+        results = timing.interleave(tensor_parallel_steps(options, device), options.rounds, device)
+        timing.report(options, f"Compiled, {title}", results)
+        if not options.alone:
+            timing.report(
+                options, f"Compiled, {title}", {name: results[name] for name in ("hand-compiled", "shardwise")}
+            )
+        timing.check_losses(results)
 
 
 if __name__ == "__main__":

@@ -63,8 +63,9 @@ def ours(row: dict[str, Any]) -> list[float]:
 
 
 def summary(rows: list[dict[str, Any]]) -> str:
-    lines = [f"{'':42}{'over':15}{'shardwise':26}DTensor"]
-    lines += [f"{r['title']:42}{r['base']:15}{cell(ours(r)):26}{cell(r['ratios'].get('DTensor'))}" for r in rows]
+    width = 2 + max(len(row["title"]) for row in rows)
+    lines = [f"{'':{width}}{'over':15}{'shardwise':26}DTensor"]
+    lines += [f"{r['title']:{width}}{r['base']:15}{cell(ours(r)):26}{cell(r['ratios'].get('DTensor'))}" for r in rows]
     return "\n".join(line.rstrip() for line in lines)
 
 

@@ -261,7 +261,7 @@ def test_ranks_that_differ_are_caught(mesh, differs):
     if differs == "nothing":
         assert [result.item() for result in run(*arguments, torch.tensor(own))] == [16, own + 1]
     else:
-        with pytest.raises(RuntimeError, match="differs between ranks"):
+        with pytest.raises(RuntimeError, match="differs between ranks" if differs == "tensor" else "different tensors"):
             run(*arguments, torch.zeros(()))[0].item()  # on a GPU the verdict may come only now
 
 

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
 from ranks import on_mesh
+from shardwise._autograd import buckets
 from shardwise._parallel.zero.layers import find_layers
 from training import Traffic, adam, assert_same, gradients, is_sharded_along_x, mlp, replicate, rows, train, with_zero
 
@@ -306,3 +307,25 @@ def test_ranks_that_run_different_layers_raise(mesh):
     with pytest.raises(RuntimeError, match=r"(?si)rank 0.*rank 1"):
         model[sw.rank()](x)
     assert_same([model(x)], [mlp()(x.full())])
+
+
+@on_mesh((2,))
+def test_full_gradients_are_freed_before_their_reduce_scatter_starts(mesh, monkeypatch):
+    monkeypatch.setattr(buckets, "SCATTERED_BUCKET_BYTES", 1000)
+    terms, alive, add = [], [], buckets._Bucket.add
+
+    def noting(bucket, way, given, deliver):
+        terms.append(weakref.ref(given[0].untyped_storage()))
+        add(bucket, way, given, deliver)
+
+    class Watch(Traffic):
+        def collective(self, event, run):
+            if event.kind == "reduce_scatter":
+                alive.append(sum(term() is not None for term in terms))
+            return run()
+
+    monkeypatch.setattr(buckets._Bucket, "add", noting)
+    loss = sw.fully_shard(mlp(4), mesh, "x")(rows(torch.randn(4, 6), mesh)).square().sum()
+    with Watch():
+        loss.backward()
+    assert len(terms) == 8 and alive == [0]
