@@ -1,5 +1,7 @@
 """Compiled functions of DistTensors give one device's results."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -300,3 +302,13 @@ def test_gradients_and_data_as_attributes_and_inference_mode(mesh):
             return x, x.grad, steps[2](x * 2)
 
     same_as_one_device(mesh, program)
+
+
+@on_mesh((2,))
+@pytest.mark.parametrize("rate", [0.0, 0.5])
+def test_generators_that_differ_matter_only_to_a_program_that_draws(mesh, rate):
+    x = putter(mesh)(torch.ones(2, 1, 3, 4), "x")
+    run = compiled(lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=rate) * 2, fullgraph=True)
+    with torch.random.fork_rng(), pytest.raises(RuntimeError, match="generator") if rate else contextlib.nullcontext():
+        torch.manual_seed(sw.rank())
+        assert run(x).sum().item() == 48

@@ -85,6 +85,18 @@ def _checkpointed(body: GraphModule, *args: Any) -> Any:
         return body(*args)
 
 
+def may_draw(traced: Node) -> bool:
+    """For a node of the rank's program. Attention is marked as random even without dropout."""
+    op: Any = traced.args[1] if traced.target is torch.ops.higher_order.with_effects else traced.target
+    if not isinstance(op, _internals.OpOverload):
+        return isinstance(op, torch._ops.HigherOrderOperator)
+    if op.namespace not in ("aten", "prims", "shardwise"):
+        return True
+    names = [argument.name for argument in op._schema.arguments]
+    rate = (dict(zip(names, traced.args)) | dict(traced.kwargs)).get("dropout_p", 0) if "dropout_p" in names else 1
+    return torch.Tag.nondeterministic_seeded in op.tags and rate != 0
+
+
 def enclosing_region(nodes: Sequence[Node], cut: int) -> list[int]:
     """The indices of the nodes that enter and leave the contexts, such as autocast, that are open before `cut`."""
     entries = {node: index for index, node in enumerate(nodes[:cut]) if opens_region(node)}

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from shardwise import _internals
 from shardwise._comm import lineage
@@ -146,6 +147,8 @@ class Program:
         for node in self.body:
             self.sequence_numbers.append(torch.autograd._get_sequence_nr())
             values[node] = nodes.run_node(node, values)
+        if (mode := get_proxy_mode()) is not None:
+            self.traits.draws = any(map(nodes.may_draw, mode.tracer.graph.nodes))
         return self._describe([values[node] for node in self.outputs], given)
 
     def _describe(self, results: list[Any], given: dict[int, Tensor]) -> tuple[Tensor, ...]:
