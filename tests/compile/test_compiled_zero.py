@@ -9,6 +9,7 @@ from torch import nn
 import shardwise as sw
 from compiling import compiled, nodes_before, ops_dispatched_by
 from ranks import on_mesh
+from shardwise._parallel.zero import saved
 from training import Traffic, assert_same, gradients, mlp, rows, train, with_zero
 
 
@@ -158,3 +159,24 @@ def test_the_next_layer_is_on_its_way_while_a_compiled_one_runs(mesh):
             model(rows(x, mesh).requires_grad_() * 1).sum().backward()
     assert started == [2, 3, 3, 5, 6, 6]
     assert all(event.is_async for event in traffic.events if event.kind == "all_gather")
+
+
+@on_mesh((2,), seconds=300)
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_under_autocast_a_compiled_layer_keeps_no_cast_of_a_weight(mesh, monkeypatch, backend):
+    def run(mesh):
+        torch.manual_seed(0)
+        model, x = nn.Sequential(Block(), Block()), rows(torch.randn(4, 6), mesh)
+        with_zero(model, mesh, 3)
+        torch.compiler.reset()
+        for block in model if mesh else ():
+            block.compile(backend=backend)
+        with torch.autocast(sw.device().type, torch.bfloat16):
+            loss = model(x).square().mean()
+        loss.backward()
+        return gradients(model)
+
+    sizes, make = [], saved._Kept.__new__
+    monkeypatch.setattr(saved._Kept, "__new__", lambda kind, *note: sizes.append(note[0].numel()) or make(kind, *note))
+    assert_same(run(mesh), run(None), rtol=0.05, atol=0.02)
+    assert sizes and 6 * 8 not in sizes

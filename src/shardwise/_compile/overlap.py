@@ -7,7 +7,6 @@ the sum starts first, and is waited for once the weight's gradient is done. Coll
 from __future__ import annotations
 
 import operator
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -21,7 +20,7 @@ _MOST_PRODUCTS = 3
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.bmm.default)
 
 
-def overlap_backward(module: GraphModule, _inputs: Any) -> GraphModule:
+def overlap_backward(module: GraphModule) -> None:
     """`module` has both passes, and is changed in place."""
     stretch: list[Node] = []  # the nodes of backward since its last effect
     for node in list(module.graph.nodes):
@@ -35,7 +34,6 @@ def overlap_backward(module: GraphModule, _inputs: Any) -> GraphModule:
         stretch = []
     module.graph.lint()
     module.recompile()
-    return module
 
 
 def _overlap(collective: Node, number: int, stretch: list[Node]) -> None:

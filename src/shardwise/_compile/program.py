@@ -16,7 +16,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from shardwise import _internals
 from shardwise._comm import lineage
 from shardwise._comm.lineage import Lineage
-from shardwise._compile import nodes, overlap, survey
+from shardwise._compile import casts, nodes, overlap, survey
 from shardwise._compile.session import Session, tracing_session
 from shardwise._compile.survey import Cut, Findings
 from shardwise._dispatch import reshard_cache
@@ -65,12 +65,17 @@ def build(
             return found
         program = Program(body, inputs, outputs, found)
         fake_mode = torch._subclasses.FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+        operands = program.operands_in_order(list(inputs.values()))
+        are_gathered = [isinstance(getattr(operand, "_link", None), tracing.GatheredLink) for operand in operands]
         with fake_mode:
-            examples = [survey.stand_in(shard) for shard in program.examples(list(inputs.values()))]
+            examples = [survey.stand_in(local_of(operand)) for operand in operands]
         users_pass: Any = config.joint_custom_pass or (lambda module, _: module)
 
         def joint_pass(module: GraphModule, arguments: Any) -> GraphModule:
-            return overlap.overlap_backward(users_pass(module, arguments), arguments)
+            module = users_pass(module, arguments)
+            casts.recompute_casts(module, are_gathered)
+            overlap.overlap_backward(module)
+            return module
 
         try:
             # Replaying a returned view would also replay the `detach` inside a reshard, and lose the gradient.
@@ -114,8 +119,9 @@ class Program:
 
     # ---- compile time
 
-    def examples(self, values: Sequence[Any]) -> list[Tensor]:
-        return [local_of(values[position]) for position in (*self.direct, *(at for at, _ in self.lifts))]
+    def operands_in_order(self, values: Sequence[Any]) -> list[Tensor]:
+        """The tensor behind each argument of the compiled code."""
+        return [values[position] for position in (*self.direct, *(at for at, _ in self.lifts))]
 
     def compile(self, backend: Backend, examples: list[Tensor], count: int) -> None:
         def rank_program(*shards: Tensor) -> Any:
