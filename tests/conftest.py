@@ -35,7 +35,9 @@ def pytest_configure(config):
 
 def pytest_generate_tests(metafunc):
     if mark := metafunc.definition.get_closest_marker("on_mesh"):
-        if mark.kwargs["needs_cuda"] or metafunc.config.getoption("standin"):
+        if only := mark.kwargs["only"]:
+            device_types = [only]
+        elif metafunc.config.getoption("standin"):
             device_types = ["cuda"]
         else:
             device_types = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]

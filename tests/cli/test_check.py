@@ -48,7 +48,7 @@ def test_all_checks_hold(tmp_path, ranks):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-in needs a torch without CUDA")
+@pytest.mark.skipif(bool(torch.version.cuda), reason="the stand-in needs a torch without CUDA")
 def test_a_check_that_fails_sets_the_status(tmp_path):
     """The stand-in has no driver that could map host memory."""
     done = command(tmp_path, "-n", "2", "--skip", "compile", **cuda_standin.environment())

@@ -296,7 +296,7 @@ def test_a_plain_module_from_model_init_with_metrics_by_batch(mesh, folder):
     (want, stock), (got, ours) = run(None), run(mesh)
     assert_same_logs(got, want)
     ours.save_model()
-    assert_same_weights(sw.load({"model": Regression()}, folder / "run")["model"], stock.model)
+    assert_same_weights(sw.load({"model": Regression().to(sw.device())}, folder / "run")["model"], stock.model)
 
 
 @on_mesh((2,))

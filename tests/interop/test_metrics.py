@@ -85,6 +85,7 @@ def test_sync_batch_norm_refuses_own_rows_that_have_replicas(mesh):
         nn.SyncBatchNorm(3)(putter(mesh)(torch.randn(4, 3), "x").local())
 
 
+@pytest.mark.on_host
 @on_mesh((2,))
 def test_the_rows_of_a_distributed_sampler_raise_where_they_should_be_replicas(mesh):
     rows, model = torch.randn(8, 4, device="cpu"), sw.parallelize(nn.Linear(4, 4), mesh, {"weight": [None, "x"]})

@@ -78,7 +78,8 @@ def fitted(folder, strategy=None, epochs=1, resume=None, build=Regression, **opt
 
 
 def assert_same_run(got, want):
-    assert_same(got.lightning_module.state_dict(), want.lightning_module.state_dict(), **CLOSE)
+    # Lightning's own strategies take the module off the GPU when they end.
+    assert_same(got.lightning_module.state_dict(), want.lightning_module.to(sw.device()).state_dict(), **CLOSE)
     assert_same(got.callback_metrics, want.callback_metrics, **CLOSE)
     assert got.callback_metrics["rows"] == 11
 

@@ -7,7 +7,7 @@ import transformers
 
 import shardwise as sw
 from compare import Traffic, assert_same, putter, same_as_one_device
-from ranks import on_mesh
+from ranks import on_cpu, on_mesh
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
@@ -126,7 +126,7 @@ def test_groups_need_not_follow_the_keys(mesh):
     same_as_one_device(mesh, program, **CLOSE)
 
 
-@on_mesh((2,))
+@on_cpu((2,))
 def test_a_bad_index_fails_on_every_rank(mesh):
     keys, _ = sw.shard_tensor(torch.tensor([0, 1, 2, 9]), mesh, ["x"]).sort()
     with pytest.raises(IndexError, match="9 is out of bounds"):

@@ -36,12 +36,17 @@ SLOW_IMPORTS = ("torch", "torch._dynamo", "transformers.modeling_utils")
 
 def on_mesh(*shapes, seconds=120):
     """Run the test on a mesh of each shape, on each kind of device. Past `seconds` it has hung."""
-    return pytest.mark.on_mesh(shapes=shapes, seconds=seconds, needs_cuda=False)
+    return pytest.mark.on_mesh(shapes=shapes, seconds=seconds, only=None)
 
 
 def on_cuda(*shapes, seconds=120):
     """As `on_mesh`, but with CUDA tensors only: on GPUs, or on the stand-in where there are none."""
-    return pytest.mark.on_mesh(shapes=shapes, seconds=seconds, needs_cuda=True)
+    return pytest.mark.on_mesh(shapes=shapes, seconds=seconds, only="cuda")
+
+
+def on_cpu(*shapes, seconds=120):
+    """As `on_mesh`, but with CPU tensors only: for what a GPU lacks, or answers with an assertion that ends its use."""
+    return pytest.mark.on_mesh(shapes=shapes, seconds=seconds, only="cpu")
 
 
 def standin():

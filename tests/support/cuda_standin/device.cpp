@@ -83,6 +83,7 @@ static Storage borrow(const Storage& storage, Device device) {
 }
 
 static at::Tensor over(Storage storage, const at::Tensor& like, DispatchKey key) {
+  InferenceMode same_kind(like.is_inference());
   auto tensor = at::detail::make_tensor<TensorImpl>(std::move(storage), DispatchKeySet(key), like.dtype());
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), like.strides(), like.storage_offset());
   tensor._set_conj(like.is_conj());
