@@ -4,6 +4,7 @@ import math
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend
 
 
 def _scores(query, key, bias, is_causal, scale):
@@ -61,6 +62,7 @@ def _efficient_backward(gradient, query, key, value, bias, result, sums, *others
 
 
 KERNELS = {
+    "_fused_sdp_choice": lambda *_, **__: SDPBackend.MATH.value,  # which is what this build runs for the device
     "_scaled_dot_product_flash_attention": _flash,
     "_scaled_dot_product_flash_attention_backward": _flash_backward,
     "_scaled_dot_product_efficient_attention": _efficient,

@@ -133,7 +133,9 @@ def _overlap(pair: collectives.Ranks, device: torch.device) -> float:
     """CPU ranks communicate on the cores with which they compute."""
     if len(pair) < 2 or device.type == "cpu":
         return 0.0
-    buffer, matrix = torch.zeros(2**24, device=device), torch.ones(4096, 4096, dtype=torch.bfloat16, device=device)
+    buffer, matrix = torch.zeros(2**24, device=device), torch.ones(256, 256, dtype=torch.bfloat16, device=device)
+    while len(matrix) < 4096 and _seconds(lambda: F.linear(matrix, matrix), device, rounds=3) < 0.002:  # noqa: B023
+        matrix = matrix.repeat(2, 2)
 
     def both() -> None:
         wait = background.start_sum(buffer, pair)
