@@ -212,3 +212,14 @@ def test_a_line_that_branches_both_ways_raises(mesh):
     marks[1, 1] = True
     with pytest.raises(ValueError, match=r"test_distribute.py:\d+, now one way"):
         job.step(lambda m, b: m(*b), (torch.randn(4, 6), marks))
+
+
+@pytest.mark.slow
+@on_mesh((2,))
+@pytest.mark.parametrize("strategy", [DP, {"mesh": {"pp": 2}}], ids=str)
+def test_a_llama_whose_first_microbatch_has_no_padding(mesh, strategy):
+    def padded():
+        model, loss_fn, batch = llama(use_cache=False)
+        return model, loss_fn, batch | {"attention_mask": (batch["labels"] >= 0).long()}
+
+    assert_trains_as_one_device(padded, strategy | {"microbatches": 4})
