@@ -5,6 +5,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
 from compiling import compiled, nodes_before, ops_dispatched_by
@@ -180,3 +181,27 @@ def test_under_autocast_a_compiled_layer_keeps_no_cast_of_a_weight(mesh, monkeyp
     monkeypatch.setattr(saved._Kept, "__new__", lambda kind, *note: sizes.append(note[0].numel()) or make(kind, *note))
     assert_same(run(mesh), run(None), rtol=0.05, atol=0.02)
     assert sizes and 6 * 8 not in sizes
+
+
+@pytest.mark.slow
+@on_mesh((2,), seconds=300)
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_compiled_layers_under_checkpointing_with_a_rank_that_has_no_rows(mesh, reentrant):
+    def run(mesh):
+        torch.manual_seed(0)
+        model, batches = nn.Sequential(Block(), Block()), [rows(torch.randn(count, 6), mesh) for count in (4, 1, 4)]
+        model[1].up.bias.requires_grad_(False)
+        optimizer = with_zero(model, mesh, 3)
+        torch.compiler.reset()
+        for block in model if mesh else ():
+            block.compile(backend="aot_eager")
+
+        def loss():
+            x = batches.pop().requires_grad_()
+            for block in model:
+                x = checkpoint(block, x, use_reentrant=reentrant)
+            return x.square().mean()
+
+        return *train(optimizer, loss), *model.parameters()
+
+    assert_same(run(mesh), run(None), rtol=1e-3, atol=1e-4)
