@@ -10,6 +10,7 @@ accumulation and `autograd.grad` work as on one device.
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 import itertools
 import operator
@@ -163,18 +164,17 @@ def _way_back(reshard: Reshard, order: Order | None) -> Summation | None:
     return summation(reshard.arriving, reshard.source.reduced(), order)
 
 
-class _Destination(NamedTuple):
+@dataclasses.dataclass(eq=False, slots=True)
+class _Destination:
     """Where the gradients of all uses of one tensor that arrive in one layout go."""
 
     source: _Source
     reshard: Reshard
     way: Summation | None  # if they can travel in a bucket
 
-    __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[assignment]
-
     def post(self, gradient: Tensor, traffic: _Traffic) -> bool:
         """Returns whether `_Collect` has to wait."""
-        (node, leaf, is_parameter, dtype, order, is_offloaded), reshard, way = self
+        (node, leaf, is_parameter, dtype, order, is_offloaded), reshard, way = self.source, self.reshard, self.way
         if gradient.layout is not torch.strided:
             raise RuntimeError("a sparse gradient cannot move between ranks; build the layer with sparse=False")
         sharder = None if leaf is None else sharded_grad.sharder_of(leaf)

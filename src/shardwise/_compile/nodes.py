@@ -93,8 +93,8 @@ def may_draw(traced: Node) -> bool:
     if op.namespace not in ("aten", "prims", "shardwise"):
         return True
     names = [argument.name for argument in op._schema.arguments]
-    rate = (dict(zip(names, traced.args)) | dict(traced.kwargs)).get("dropout_p", 0) if "dropout_p" in names else 1
-    return torch.Tag.nondeterministic_seeded in op.tags and rate != 0
+    rate: Any = (dict(zip(names, traced.args)) | dict(traced.kwargs)).get("dropout_p", 0) if "dropout_p" in names else 1
+    return torch.Tag.nondeterministic_seeded in op.tags and bool(rate)
 
 
 def enclosing_region(nodes: Sequence[Node], cut: int) -> list[int]:

@@ -69,10 +69,10 @@ def build(
         are_gathered = [isinstance(getattr(operand, "_link", None), tracing.GatheredLink) for operand in operands]
         with fake_mode:
             examples = [survey.stand_in(local_of(operand)) for operand in operands]
-        users_pass: Any = config.joint_custom_pass or (lambda module, _: module)
+        users_pass: Callable[[GraphModule, Any], GraphModule] | None = config.joint_custom_pass
 
         def joint_pass(module: GraphModule, arguments: Any) -> GraphModule:
-            module = users_pass(module, arguments)
+            module = module if users_pass is None else users_pass(module, arguments)
             casts.recompute_casts(module, are_gathered)
             overlap.overlap_backward(module)
             return module
