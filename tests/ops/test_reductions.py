@@ -176,8 +176,10 @@ def test_bad_calls_whose_blocks_would_fit(mesh):
     check_error(mesh, lambda x, w: F.layer_norm(x, (4,), w), floats(2, 4), floats(1))
     check_error(mesh, lambda x: F.layer_norm(x, (2,)), floats(2, 4))
     check_error(mesh, lambda x, w: F.batch_norm(x, None, None, w, training=True), floats(4, 4), floats(2))
-    for program in (torch.var, torch.linalg.vector_norm, lambda x: x.softmax(0), lambda x: x.amax(2), lambda x: 7 // x):
+    for program in (torch.var, torch.linalg.vector_norm, lambda x: x.softmax(0), lambda x: x.amax(2)):
         check_error(mesh, program, torch.arange(4).view(2, 2))
+    if sw.device().type == "cpu":  # a GPU divides integers by zero without a word
+        check_error(mesh, lambda x: 7 // x, torch.arange(4).view(2, 2))
     check_error(mesh, torch.linalg.cholesky, torch.stack([torch.eye(2), -torch.eye(2)]))
 
 

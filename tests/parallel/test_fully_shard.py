@@ -137,7 +137,8 @@ def test_compute_dtype_over_float32_masters(mesh):
     x = torch.randn(4, 6)
     with Traffic() as traffic:
         output = model(rows(x, mesh))
-    assert sum(event.nbytes for event in traffic.events) == 3 * 21 * 2
+    rows_counted = 1 if x.is_cpu else 2  # on the CPU an all-to-all moves only the other rank's row
+    assert sum(event.nbytes for event in traffic.events) == rows_counted * 3 * 21 * 2
     output.sum().backward()
     reference(x.bfloat16()).sum().backward()
     assert_same([output], [reference(x.bfloat16())], atol=1e-2)

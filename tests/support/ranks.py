@@ -152,7 +152,7 @@ def join_world(rank, world_size, device_type, store_path):
     else:
         torch.cuda.set_device(rank % torch.cuda.device_count())
         # NCCL refuses two ranks on one GPU.
-        if torch.cuda.device_count() >= world_size:
+        if torch.cuda.device_count() >= world_size and dist.is_nccl_available():
             backend = "cpu:gloo,cuda:nccl"
     dist.init_process_group(backend, store=dist.FileStore(store_path, world_size), rank=rank, world_size=world_size)
 

@@ -16,7 +16,7 @@ from torch import nn
 
 import shardwise as sw
 from compare import Traffic, assert_same, putter, same_as_one_device
-from ranks import on_mesh
+from ranks import on_cpu, on_mesh
 from shardwise._tensor import values
 
 everywhere = on_mesh((3,), (2, 2))
@@ -163,6 +163,8 @@ def test_uva(mesh):
             x.uva()
         return
     assert x.pin_memory().is_pinned() and x.cuda().is_cuda
+    if not torch.version.cuda:
+        pytest.skip("the stand-in has no driver that could map host memory")
     host = x.local().detach()
     x.uva(torch.cuda.current_device())
     host.mul_(2)
@@ -206,7 +208,7 @@ def test_inference_mode(mesh):
     same_as_one_device(mesh, program)
 
 
-@on_mesh((2,))
+@on_cpu((2,))  # the stand-in has no sparse tensors
 def test_a_bypass_is_right_or_says_why_not(mesh):
     data = torch.randn(4, 3)
     x, tracked = putter(mesh)(data, "x"), putter(mesh)(data, "x", requires_grad=True)

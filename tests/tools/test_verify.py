@@ -300,7 +300,7 @@ def test_a_training_step_of_a_llama_with_tp_dp_and_zero_3(mesh):
     with Verifier() as verifier:
         optimizer = training.with_zero(sw.parallelize(model, mesh, pipelined.megatron_plan("y")), mesh, 3)
         got = training.train(optimizer, lambda: pipelined.language_loss(model, training.rows(ids, mesh)), 1)
-    assert verifier.checked > 100
+    assert verifier.checked > (100 if ids.is_cpu else 90)  # on a GPU one op steps all parameters
     training.assert_same([*got, *model.parameters()], [*want, *reference.parameters()])
 
 

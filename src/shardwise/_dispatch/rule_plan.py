@@ -137,9 +137,10 @@ class RulePlan:
         return written
 
     def _run_and_vote(self, run: Callable[[], Any], sample: Tensor) -> Any:
-        # A CUDA kernel's failure ends its process, and so the job; waiting to see would stall the stream.
+        # A CUDA kernel's assertion ends its process, and so the job; waiting to see would stall the stream.
         # Compiled code fails in its own way too.
-        if not (sample.is_cpu and collectives.has_values(sample)) or tracing.current is not None:
+        can_raise = sample.is_cpu or self.rule.raises_on_gpu
+        if not (can_raise and collectives.has_values(sample)) or tracing.current is not None:
             return run()
         result, failed = None, False
         try:

@@ -40,7 +40,7 @@ def _of_matrices(tails: list[int], can_fail: bool) -> Callable[..., Rule | None]
     def declare(input: Any = None, *args: Any, A: Any = None, **kwargs: Any) -> Rule | None:
         if "r" in (*args, kwargs.get("mode")) or kwargs.get("pivot") is False:
             return None  # a result that was not asked for is empty, and has no batch
-        return notation.fit(input or A, checked=[input or A] if can_fail else [])
+        return notation.fit(input or A, checked=[input or A] if can_fail else [], raises_on_gpu=True)
 
     declare.__doc__ = f"`{notation.text}`"
     return declare
@@ -66,26 +66,28 @@ _POWERS = Notation("... n -> ... n _", whole="n")
 @rule("linalg_pinv")
 def pinv(input: Operand, *args: Any, **kwargs: Any) -> Rule:
     """`... _ _, ... -> ... _ _`, with a tolerance for each matrix"""
-    return _PSEUDO_INVERSE.fit(input, [*args, *kwargs.values()], checked=[input])
+    return _PSEUDO_INVERSE.fit(input, [*args, *kwargs.values()], checked=[input], raises_on_gpu=True)
 
 
 @rule("linalg_matrix_rank")
 def matrix_rank(input: Operand, *args: Any, **kwargs: Any) -> Rule:
     """`... _ _, ... -> ...`, with a tolerance for each matrix"""
-    return _RANK.fit(input, [*args, *kwargs.values()], checked=[input])
+    return _RANK.fit(input, [*args, *kwargs.values()], checked=[input], raises_on_gpu=True)
 
 
 @rule("linalg_solve")
 def solve(A: Operand, B: Operand, *, left: bool = True) -> Rule:
     """`... _ _, ... _ n -> ... _ n`, or `... _ _, ... _ -> ... _`"""
     if B.ndim == 1 or B.shape == A.shape[:-1]:
-        return _SOLVE_VECTORS.fit(A, B, checked=[A])
+        return _SOLVE_VECTORS.fit(A, B, checked=[A], raises_on_gpu=True)
 
     def local(shards: LocalShards) -> Callable[..., Any]:
         # Torch tells vectors from matrices by their sizes, and shards could happen to look like vectors.
         return lambda A, B, **options: shards.func(A, B.unsqueeze(0), **options)
 
-    return _APPLIED[left].fit(A, None, B, checked=[A], local=local if B.ndim == A.ndim - 1 else None)
+    return _APPLIED[left].fit(
+        A, None, B, checked=[A], raises_on_gpu=True, local=local if B.ndim == A.ndim - 1 else None
+    )
 
 
 @rule("linalg_solve_ex")

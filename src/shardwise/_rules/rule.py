@@ -157,6 +157,8 @@ class Rule:
     # Operands whose values can make the kernel fail (an index out of range). Where one is sharded, a rank
     # could fail alone, so on the CPU the ranks compare outcomes with a one-element all-reduce.
     checked: Collection[Operand] = ()
+    # On a GPU too that failure is an error that a program may catch, and not an assertion, so the ranks compare there.
+    raises_on_gpu: bool = False
     # The outputs' order in memory follows the inputs', and contiguous inputs give contiguous outputs.
     orderly: bool = False
     # The outputs' order in memory, for shards too thin to show it, where `meta` would give another.

@@ -177,7 +177,8 @@ _replace_torch_cuda()
 torch._TorchCompileInductorWrapper.__call__ = _compile_without_triton
 torch.UntypedStorage.__new__ = staticmethod(_new_storage)
 _kernels = torch.library.Library("aten", "IMPL")
-for _name, _kernel in {**philox.KERNELS, **attention.KERNELS, "histc": _histc, "record_stream": _nothing}.items():
+_others = {"histc": _histc, "record_stream": _nothing, "_efficientzerotensor": torch.ops.aten.zeros.default}
+for _name, _kernel in {**philox.KERNELS, **attention.KERNELS, **_others}.items():
     _kernels.impl(_name, _kernel, "CUDA")
 for _name in (
     "_use_cudnn_ctc_loss",
