@@ -90,7 +90,7 @@ class RowProof:
                 return None
             return Program(self.first.inputs, needed_for([tensor], self.statements[:count]), [tensor])
 
-        return tuple(Branch(place, answer, condition(*rest)) for place, answer, *rest in self.first.tests)
+        return tuple(Branch(t.place, t.answer, condition(t.tensor, t.statements)) for t in self.first.tests)
 
     def check_size(self, third: RowPass) -> None:
         """Python may branch on the number of rows, so a pass with the real number must do what the two foretell."""
