@@ -205,3 +205,24 @@ def test_compiled_layers_under_checkpointing_with_a_rank_that_has_no_rows(mesh, 
         return *train(optimizer, loss), *model.parameters()
 
     assert_same(run(mesh), run(None), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.slow
+@on_mesh((2,), seconds=300)
+@pytest.mark.parametrize("stage", [0, 2])
+def test_a_weight_that_compiled_layers_and_eager_code_share(mesh, stage):
+    def run(mesh):
+        model, x = Model(3), rows(torch.linspace(-1, 1, 30).view(5, 6).sin(), mesh)
+        optimizer = with_zero(model, mesh, stage)
+        torch.compiler.reset()
+        for block in model.blocks if mesh else ():
+            block.compile(backend="aot_eager", fullgraph=True)
+
+        def loss():
+            with sw.no_sync():
+                model(x * 2).backward()
+            return model(x) + model.blocks[1].up(x).square().mean()
+
+        return *train(optimizer, loss), *model.parameters()
+
+    assert_same(run(mesh), run(None), rtol=1e-3, atol=1e-4)

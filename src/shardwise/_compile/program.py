@@ -14,12 +14,15 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from shardwise import _internals
+from shardwise._autograd import buckets
 from shardwise._comm import lineage
 from shardwise._comm.lineage import Lineage
 from shardwise._compile import casts, nodes, overlap, survey
 from shardwise._compile.session import Session, tracing_session
 from shardwise._compile.survey import Cut, Findings
 from shardwise._dispatch import reshard_cache
+from shardwise._layout.strides import Order
+from shardwise._reshard.batched import summation
 from shardwise._tensor import memory, provenance, tracing
 from shardwise._tensor.dist_tensor import DistTensor, local_of, wrap
 from shardwise._tensor.links import count_write, ensure_reduced
@@ -108,6 +111,7 @@ class Program:
         gathered = {at: type(link) for at, link in links.items() if isinstance(link, tracing.GatheredLink)}
         self.gathered = next(iter(gathered.values()), None)
         self.updated = [position for position in self.linked if position not in gathered]
+        self.weights = self._own_weights(values)
         self.direct = [position for position in tensors if position not in found.only_lifted]
         self.specs = {at: value._spec.reduced for at, value in enumerate(values) if type(value) is DistTensor}
         self.constants = {node: value for node, value in inputs.items() if not isinstance(value, Tensor)}
@@ -118,6 +122,27 @@ class Program:
         self.compiled: Callable[..., Any]
 
     # ---- compile time
+
+    def _own_weights(self, values: Sequence[Any]) -> dict[int, tuple[int, Order]]:
+        """The lifts whose gradients share their nodes on the way to a bucket, each with its input and its order.
+
+        A weight with uses elsewhere would then travel twice. So those of other segments are left out, and embeddings.
+        """
+        found, inside = {}, set(self.body)
+        for index, ((at, _), reshard) in enumerate(self.lifts.items()):
+            value, users = values[at], self.names[at].users
+            shard, is_weight = local_of(value), bool(isinstance(value, torch.nn.Parameter))
+            if not (is_weight and shard.is_leaf and at not in self.linked):
+                continue
+            if any(user not in inside or "embedding" in getattr(user.target, "__name__", "") for user in users):
+                continue
+            if type(value) is not DistTensor and not shard.is_contiguous():
+                continue
+            order = value._spec.order if type(value) is DistTensor else tuple(range(shard.ndim))
+            is_summed = reshard.backward.communicates and summation(reshard.arriving, reshard.source.reduced(), order)
+            if is_summed and not reshard.zeros_for_none:
+                found[index] = at, order
+        return found if len({values[at].device for at, _ in found.values()}) == 1 else {}
 
     def operands_in_order(self, values: Sequence[Any]) -> list[Tensor]:
         """The tensor behind each argument of the compiled code."""
@@ -214,6 +239,9 @@ class Program:
         arguments = [shards[position] for position in self.direct]
         lifts = [(values[position], reshard) for (position, _), reshard in self.lifts.items()]
         together = {} if self.gathered is None else self.gathered.lift_together(lifts)
+        if self.weights and all([isinstance(lifts[index][0], torch.nn.Parameter) for index in self.weights]):  # noqa: C419
+            uses = [(shards[at], shards[at], lifts[index][1], order) for index, (at, order) in self.weights.items()]
+            together.update(zip(self.weights, buckets.used(uses, is_parameter=True)))
         for index, (value, reshard) in enumerate(lifts):
             lifted = together.get(index)
             if lifted is None:
