@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 import shardwise as sw
 from compare import assert_same, same_as_one_device
-from programs import check, floats, ints
+from programs import check, check_error, floats, ints
 from ranks import on_cuda, standin
 from shardwise._comm import world
 from shardwise._tools.check import trials
@@ -36,6 +36,21 @@ def test_layers_with_a_path_of_their_own(mesh):
     check(mesh, lambda x: F.dropout(x, 0.3), floats(4, 6))
     recurrent = nn.GRU(3, 3, num_layers=2, dropout=0.5)
     check(mesh, lambda x: recurrent(x)[0], floats(2, 4, 3), **CLOSE)
+
+
+@on_cuda((2,))
+def test_a_factorization_that_fails_raises_on_every_rank(mesh):
+    check_error(mesh, torch.linalg.cholesky, torch.stack([torch.eye(2), -torch.eye(2)]))
+
+
+@on_cuda((2,))
+def test_a_ring_gives_one_devices_gradient_where_a_bias_hides_all_keys(mesh):
+    def program(put):
+        x, bias = put(torch.randn(1, 1, 4, 8), None, None, "x", requires_grad=True), torch.zeros(4, 4)
+        bias[1] = torch.finfo(bias.dtype).min
+        return torch.autograd.grad(F.scaled_dot_product_attention(x, x, x, bias).sin().sum(), x)
+
+    same_as_one_device(mesh, program, **CLOSE)
 
 
 @on_cuda((2,))
@@ -71,7 +86,9 @@ def test_the_tools_watch_cuda_tensors(mesh):
     assert trace.records and all(record.seconds >= 0 for record in trace.records)
     with sw.dry_run(ranks=8) as report:
         x = sw.empty((8, 1024), sw.init_mesh(dp=-1), ["dp", None])
-        assert x.is_cuda and F.dropout(x, 0.1).is_cuda
+        assert x.is_cuda and F.dropout(x, 0.1).is_cuda and x.cpu().cuda().is_cuda
+        heads = x.view(8, 1, 128, 8)
+        assert F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.1).is_cuda
     assert report.peak_bytes >= 2 * 4096
 
 

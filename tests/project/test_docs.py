@@ -51,6 +51,7 @@ def run(page):
     exec(compile("\n".join(lines), str(ROOT / page), "exec"), {"__name__": "__main__"})
 
 
+@pytest.mark.on_host
 @on_mesh((4,), seconds=300)
 @pytest.mark.parametrize("page", ON_FOUR_RANKS)
 def test_the_code_of_a_page_runs(mesh, folder, monkeypatch, page):
