@@ -14,7 +14,7 @@ import planted
 import shardwise as sw
 from compare import Traffic
 from ranks import on_cuda, on_mesh, standin
-from shardwise._comm import agreement, lanes, lineage, store
+from shardwise._comm import agreement, lanes, late_checks, lineage, store
 from shardwise._utils.patching import patched
 
 HERE = r"test_agreement.py:\d+"
@@ -147,7 +147,7 @@ def test_targets_that_meet_the_full_output(mesh):
     with stopped(r"gradient of full\(\)"):
         for _ in range(2):
             (model(torch.ones(2, 6)).full() * (torch.arange(6) + sw.rank())).sum().backward()
-        sw.barrier()  # on a GPU the verdict may come later, and nothing here reads a value
+        late_checks.finish()  # on a GPU the verdict may come later, and nothing here reads a value
 
 
 @on_mesh(*MESHES)

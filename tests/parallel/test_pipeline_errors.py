@@ -13,6 +13,7 @@ import shardwise as sw
 from compare import assert_same
 from pipelined import CLOSE, any_transport, blocks, gradients, inputs, rows_on_y, squares, step_on_one_device  # noqa: F401
 from ranks import on_mesh
+from shardwise._comm import late_checks
 
 
 @on_mesh((3,))
@@ -147,6 +148,7 @@ def test_stages_with_other_microbatches_or_other_generators_raise(mesh):
     microbatches = [{"x": put(x)}, {"x": put(x + pipe.stage)}]
     with pytest.raises(RuntimeError, match=r"Pipeline\.step"):
         pipe.step(lambda model, batch: (model(batch["x"]) - batch["x"]).sum(), microbatches)
+        late_checks.finish()  # on a GPU the verdict may come later
     random.seed(pipe.stage)
     assert pipe.step(squares, [put(x)]).isfinite()
     with pytest.raises(RuntimeError, match="a draw from python"):
