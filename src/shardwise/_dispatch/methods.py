@@ -69,7 +69,7 @@ class _Methods(DistTensor):
             return self
         return dispatch.dispatch(Tensor.contiguous, (self, *args), kwargs)
 
-    grad = _grad = property(gradients.get_grad, gradients.set_grad, _clear_grad)  # type: ignore[assignment]
+    grad = _grad = property(gradients.get_grad, gradients.set_grad, _clear_grad)
 
     def backward(
         self, gradient: Any = None, retain_graph: Any = None, create_graph: bool = False, inputs: Any = None
