@@ -17,6 +17,8 @@ from shardwise._tensor.links import ensure_reduced
 class _Attribute(property):
     """Reads natively. It has the name of torch's own descriptor, by which overrides know it."""
 
+    __objclass__ = Tensor  # the compiler of torch 2.11 asks every attribute of Tensor, as it is imported
+
     def __init__(self, native: Any, assign: Callable[[Tensor, Any], None]) -> None:
         super().__init__(native.__get__, assign, native.__delete__)
         self.__name__ = native.__name__
