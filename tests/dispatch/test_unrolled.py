@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import shardwise as sw
 from ranks import on_mesh
-from shardwise._comm import lineage, world
+from shardwise._comm import lineage
 from shardwise._dispatch import dispatch
 
 CALLS = {
@@ -40,7 +40,7 @@ def story(tensor):
 @pytest.mark.parametrize("name", CALLS)
 def test_values_and_lineages_are_those_of_the_general_path(mesh, monkeypatch, name):
     source, plain = sw.randn((4, 6, 6), mesh, ["x", None, None]), torch.randn(4, 6, 6)
-    world.current.plans.clear()
+    dispatch._ops.clear()  # and with them their plans, and the forms that earlier tests have used up
     found = []
     for is_unrolled in (False, False, True):
         x, base = source * 1.5, source + 2.5

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import shardwise as sw
 from compare import Traffic, assert_same
 from pipelined import CLOSE, blocks, check_steps, gradients, inputs, rows_on_y, squares, step_on_one_device
-from ranks import on_mesh
+from ranks import on_cpu, on_mesh
 from shardwise._comm import store
 from small_model import SmallModel
 
@@ -348,9 +348,12 @@ def test_hooks_inside_other_stages_still_gather(mesh):
     check_steps(mesh, blocks(), loss_fn, [[torch.zeros(2, 6)], inputs(2, 2), inputs(2, 2)])
 
 
-@on_mesh((2,))
+@on_cpu((2,))
 def test_stages_work_at_the_same_time(mesh, folder):
-    """The last stage starts on a micro-batch only once the first has begun the next, which one order forbids."""
+    """The last stage starts on a micro-batch only once the first has begun the next, which one order forbids.
+
+    It holds back its receive until then, so no send may block the host, as the stand-in's do.
+    """
 
     def loss_fn(model, microbatch):
         name = f"{folder}/{run}/"

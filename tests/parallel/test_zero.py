@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import compare
 import shardwise as sw
-from ranks import on_mesh
+from ranks import on_cpu, on_mesh
 from shardwise._autograd import buckets
 from shardwise._comm import background, simulation
 from small_model import SmallModel
@@ -339,7 +339,7 @@ def test_other_hooks_and_a_failed_step_leave_the_models_own_parameters(mesh):
     assert_same(run(mesh), run(None))
 
 
-@on_mesh((2,))
+@on_cpu((2,))  # the stand-in has no sparse tensors
 def test_a_sparse_gradient_is_stepped_in_full(mesh):
     def run(mesh):
         torch.manual_seed(0)

@@ -19,7 +19,9 @@ PUBLIC = {
 
 
 @on_mesh((2,))
-@pytest.mark.parametrize("name", PUBLIC)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.on_host] * name.endswith("Trainer")) for name in PUBLIC]
+)
 def test_the_examples_of_a_public_name_run(mesh, folder, monkeypatch, name):
     monkeypatch.chdir(folder)
     names = {"torch": torch, "nn": torch.nn, "sw": sw}

@@ -51,7 +51,8 @@ class StrictTransport(Transport):
             return self.inner.start(collective, buffers)
         assert all(buffer.is_contiguous() for buffer in buffers), f"{collective} has a buffer with gaps"
         self._meet(collective, buffers)
-        self.inner.start(collective, buffers).wait()
+        with _internals.without_dispatch_modes():  # gloo copies the input of a reduce-scatter, which NCCL does not
+            self.inner.start(collective, buffers).wait()
         return _Unfinished(collective, buffers)
 
     def _meet(self, collective, buffers):

@@ -43,13 +43,13 @@ def no_sync() -> Iterator[None]:
         RuntimeError: Later, if a gradient that is still held back is used, other than to zero or drop it.
 
     Examples:
-        >>> mesh, model = sw.init_mesh(dp=2), nn.Linear(3, 1)
+        >>> mesh, model = sw.init_mesh(dp=2), nn.Linear(3, 1, device=sw.device())
         >>> first, last = (sw.ones((4, 3), mesh, ["dp", None]) for _ in range(2))
         >>> with sw.no_sync():
         ...     model(first).sum().backward()
         >>> model(last).sum().backward()
-        >>> model.bias.grad
-        tensor([8.])
+        >>> model.bias.grad.tolist()
+        [8.0]
     """
     _state().depth += 1
     try:

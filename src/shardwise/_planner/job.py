@@ -64,8 +64,8 @@ def distribute(model: nn.Module, strategy: Document | Strategy, *, optimizer: Ma
         >>> model, strategy = nn.Linear(3, 1, bias=False), {"mesh": {"dp": 2}, "zero": {"stage": 1}}
         >>> job = sw.distribute(model, strategy, optimizer=lambda p: torch.optim.SGD(p, 0.1))
         >>> loss = job.step(lambda model, x: model(x).mean(), torch.ones(4, 3))
-        >>> model.weight.grad
-        tensor([[1., 1., 1.]])
+        >>> model.weight.grad.tolist()
+        [[1.0, 1.0, 1.0]]
     """
     start()
     found: list[Strategy] = []
