@@ -159,7 +159,8 @@ def build(name, **changes):
     model = model_class(model_class.config_class(**{**options, **changes})).train()
     with torch.device("cpu"):
         batch = make_batch()
-    return model, {key: value.to(model.device) if torch.is_tensor(value) else value for key, value in batch.items()}
+    device = "cpu" if model.device.type == "meta" else model.device  # a mask steers the code, so it keeps its values
+    return model, {key: value.to(device) if torch.is_tensor(value) else value for key, value in batch.items()}
 
 
 class Collectives(Observer):

@@ -222,6 +222,7 @@ def _divided_samples():
 def _indexing_samples():
     x, rows = _floats(4, 5), torch.tensor([3, 0, 1])
     yield _each("index", x, [rows]) + _each("index_put", x, [x > 0], _floats())
+    yield _call(torch.index_add, _floats(6, 4096), 0, rows, _floats(3, 4096))  # enough bytes to be sent row by row
     yield _call(lambda x, rows, values: x.__setitem__(rows, values), x, rows, _floats(3, 5))
     for reduction in ("mean", "none"):
         yield _call(torch._C._nn.nll_loss, x, _ints(5, 4), None, F._Reduction.get_enum(reduction))
