@@ -192,6 +192,14 @@ def fake_alias(meta: Tensor, device: torch.device) -> Tensor:
     return meta if device.type == "meta" else FakeTensor(_fake_mode(), meta, device)
 
 
+@contextlib.contextmanager
+def composites_opened() -> Iterator[None]:
+    """Under `inference_mode`: ops such as `einsum` run their parts as elsewhere, before a subclass is handed them."""
+    key = _C.DispatchKey.AutogradFunctionality
+    with _C._SetExcludeDispatchKeyGuard(key, False), _C._IncludeDispatchKeyGuard(key):
+        yield
+
+
 @functools.cache
 def wrap_fake_kernels(wrap: Callable[[Any], Any]) -> None:
     """From now on, ops on `fake_empty`'s tensors run inside what `wrap` makes of torch's function for them."""

@@ -10,11 +10,14 @@ import pytest
 import torch
 from torch import nn
 
+import cuda_standin
 import planted
 import shardwise as sw
 from compare import Traffic
+from jobs import start as start
 from ranks import on_cuda, on_mesh, standin
-from shardwise._comm import agreement, lanes, late_checks, lineage, store
+from shardwise._comm import agreement, lanes, late_checks, lineage, samples, store
+from shardwise._utils import callsite
 from shardwise._utils.patching import patched
 
 HERE = r"test_agreement.py:\d+"
@@ -109,9 +112,11 @@ OPERANDS = {
 @pytest.mark.filterwarnings("ignore:Sparse")
 @pytest.mark.parametrize("name", OPERANDS)
 def test_operands_of_rarer_kinds(mesh, name):
-    OPERANDS[name](rows_on(mesh), 1).sum()
+    if "sparse" in name and cuda_standin.is_loaded():
+        pytest.skip("the stand-in has no sparse tensors")
+    OPERANDS[name](rows_on(mesh), 1).sum().item()
     with stopped("differs between ranks"):
-        OPERANDS[name](rows_on(mesh), sw.rank()).sum()
+        OPERANDS[name](rows_on(mesh), sw.rank()).sum().item()
 
 
 @on_mesh(*MESHES)
@@ -309,6 +314,54 @@ def test_on_a_gpu_the_verdict_is_in_before_a_value_is_read(mesh, offset):
     total = model(batch).sum()
     with pytest.raises(RuntimeError, match=f"{HERE}: linear.*{BATCH}") if offset == 1 else contextlib.nullcontext():
         assert total.item() == pytest.approx(0, abs=1e-2)
+
+
+@on_cuda((2,), (2, 2))
+def test_on_a_gpu_ranks_that_read_no_value_raise_at_one_step(mesh, monkeypatch):
+    def slow_fetch(wanted):
+        arrival = fetch(wanted)
+        return lambda: (time.sleep(0.05 * sw.rank()), arrival())[1]
+
+    fetch, model, steps = samples.fetch, model_on(mesh), 0
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    monkeypatch.setattr(samples, "fetch", slow_fetch)
+    with stopped(BATCH):
+        for steps in range(16):
+            model(torch.ones(4, 6) + side(mesh) * (steps == 3)).square().mean().backward()
+            optimizer.step()
+    assert steps == 5
+
+
+@on_cuda((2,))
+def test_on_a_gpu_a_rank_that_has_forgotten_old_samples_stays_in_step(mesh):
+    x = rows_on(mesh)
+    with patched(lineage, "_BYTES_OF_A_GENERATION", 2**12):
+        y = x * torch.ones(6)
+        for _ in range(100 * sw.rank()):
+            x * 2.0
+    assert y.sum().item() == pytest.approx(x.sum().item())
+    with stopped(BATCH):
+        (x * torch.full((6,), float(sw.rank()))).sum().item()
+
+
+@on_mesh((2, 2))
+def test_histories_may_begin_in_any_order(mesh):
+    site, groups = callsite.site_here(), [mesh.grid.ranks, mesh.select(y=mesh.coordinate[1]).grid.ranks]
+    lineage.histories().clear()
+    for ranks in groups[:: 1 if side(mesh) else -1]:
+        lineage.record(ranks, 0, lineage.with_number(None, lineage.SETTING, f"of {len(ranks)}", len(ranks), site))
+    assert sw.ones(4, mesh, ["x"]).sum().item() == 4
+
+
+@pytest.mark.skipif(bool(torch.version.cuda) and not torch.cuda.is_available(), reason="no GPU, and no stand-in")
+def test_on_a_gpu_a_verdict_that_nothing_waits_for_sets_the_exit_status(start):
+    body = """
+        start_mesh()
+        batch = torch.full((4, 2), float(rank), device=sw.device())
+        (x.to(sw.device()) * batch).sum().local()
+    """
+    job = start(body, **({} if torch.version.cuda else cuda_standin.environment()))
+    assert job.finish() == 1 and "differs between ranks" in job.errors, job.errors
 
 
 @on_cuda((2,))

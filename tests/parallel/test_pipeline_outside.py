@@ -79,6 +79,18 @@ def test_only_a_values_own_stage_may_read_it_alone(mesh):
 
 
 @on_mesh((2,), (2, 2))
+def test_reading_only_some_of_a_stages_values_at_one_line_raises(mesh):
+    model = blocks(2)
+    pipe = sw.Pipeline(model, mesh, "x")
+    for name, parameter in model[0].named_parameters():
+        if pipe.stage == 0 or "bias" in name:
+            parameter.sum().item()
+    with pytest.raises(RuntimeError, match=r"read 2 of a stage's values at test_pipeline_outside.py:\d+ and .* read 1"):
+        pipe.step(squares, inputs(2))
+    assert pipe.step(squares, inputs(2)).isfinite()
+
+
+@on_mesh((2,), (2, 2))
 def test_an_equal_sub_mesh_is_no_stage(mesh):
     pipe = sw.Pipeline(blocks(2), mesh, "x")
     assert pipe.meshes[0] == mesh[0]

@@ -68,7 +68,7 @@ def compare(found, expected, tolerance):
     if isinstance(found, sw.DistTensor):
         found, expected = (
             found.local(),
-            sw.shard_tensor(expected.detach(), found.process_mesh, found.placements).local(),
+            sw.shard_tensor(expected.detach(), found.process_mesh, found.placements, device=expected.device).local(),
         )
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
 

@@ -21,7 +21,7 @@ def cut(tensor, mesh, dim):
     spec = [None] * tensor.ndim
     for offset, name in enumerate(mesh.dim_names[: tensor.ndim]):
         spec[(dim - offset) % tensor.ndim] = name
-    return sw.shard_tensor(tensor, mesh, spec)
+    return sw.shard_tensor(tensor, mesh, spec, device=tensor.device)
 
 
 def gathered(value):

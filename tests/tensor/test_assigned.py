@@ -92,10 +92,13 @@ def test_a_value_that_lives_on_warns_and_one_that_is_freed_costs_one_vote(mesh):
 
 
 @on_mesh((2,))
-def test_a_value_that_is_written_and_freed_raises(mesh):
+@pytest.mark.parametrize("alias", [lambda t: t, lambda t: t.data, torch.Tensor.numpy], ids=["itself", "data", "numpy"])
+def test_a_value_that_is_written_and_freed_raises(mesh, device, alias):
+    if alias is torch.Tensor.numpy and device.type != "cpu":
+        pytest.skip("NumPy shares only the host's memory")
     x, value = putter(mesh)(torch.zeros(4), "x"), torch.ones(4)
     x.data = value
-    value.add_(1)
+    alias(value)[:] = 2
     del value
     with pytest.raises(RuntimeError, match="written and then freed"):
         x.sum()

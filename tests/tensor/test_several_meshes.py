@@ -108,3 +108,18 @@ def test_non_members_forget_old_shapes(mesh, monkeypatch):
     for size in range(2, 40):
         putter(sw.ProcessMesh([0], ["x"]))(torch.ones(size, 2), "x").sin().sum(1)
     assert len(torch._subclasses.FakeTensorMode.cache) < 32
+
+
+@on_mesh((2,))
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_non_members_follow_autocast_into_composite_ops(mesh, device, mode):
+    def program(x):
+        with mode(), torch.autocast(device.type, torch.bfloat16):
+            products = [torch.einsum("ab,bc->ac", x, x), torch.inner(x, x), torch.linalg.matrix_power(x, 2), x @ x]
+            return [*products, products[-1].square(), products[-1].add_(1)]
+
+    x = torch.randn(4, 4)
+    want, got = program(x), program(sw.shard_tensor(x, mesh[0], [None, None]))
+    assert [(t.dtype, t.is_inference()) for t in got] == [(t.dtype, t.is_inference()) for t in want]
+    with mode():
+        assert_same(got, want)

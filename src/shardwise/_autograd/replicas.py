@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardwise._autograd.grad_proxy import GradProxy
-from shardwise._comm import collectives, lanes, lineage, samples, world
+from shardwise._comm import collectives, lanes, late_checks, lineage, samples, world
 from shardwise._comm.lanes import Lane
 from shardwise._comm.lineage import GRADIENT, SETTING, WEIGHT, Node
 from shardwise._comm.transport import Ranks
@@ -110,6 +110,7 @@ class _Step:
 def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if not (lineage.checks_values and provenance.is_outermost()):
         return
+    late_checks.note_step(optimizer)
     groups = [(group, list(_holders(group["params"]))) for group in optimizer.param_groups]
     replicated = [(parameter, ranks) for _, held in groups for parameter, _, ranks in held if len(ranks) > 1]
     step = _Step(optimizer)

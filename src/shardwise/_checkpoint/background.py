@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import atexit
-import ctypes
 import threading
-import traceback
 from collections.abc import Callable
+
+from shardwise._utils.exits import check_at_exit
 
 _latest: BackgroundSave | None = None
 
@@ -49,13 +48,4 @@ def finish_earlier() -> None:
         latest.wait()
 
 
-@atexit.register
-def _finish_at_exit() -> None:
-    try:
-        finish_earlier()
-    except Exception:
-        traceback.print_exc()
-        # Python ignores what an exit handler raises, and `os._exit` here would lose what open files have buffered.
-        # So the C library sets the status, once the interpreter has ended.
-        libc = ctypes.CDLL(None)
-        libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+check_at_exit(finish_earlier)

@@ -38,7 +38,7 @@ from shardwise._comm.transport import (
     Transport,
     Work,
 )
-from shardwise._comm.verdicts import Evidence
+from shardwise._comm.verdicts import Disagreement, Evidence
 from shardwise._utils import callsite, generators
 
 _SECONDS_TO_WAIT_AT_A_DRAW = 5.0
@@ -70,10 +70,6 @@ def _action() -> str:
     return wait.in_words(sys._getframe(1))
 
 
-class Disagreement(RuntimeError):
-    """All ranks of a collective raise it, so they are still in step."""
-
-
 class _Seal:
     """A collective's header, and what is needed to judge it."""
 
@@ -81,7 +77,7 @@ class _Seal:
         self.collective, self.description, self.lane = collective, description, lane
         self.digest, trails = 0, []
         for carried in () if collective.is_bare else lane.carried():
-            self.digest += carried.digest >> 8  # a sum, as ranks may have begun their histories in other orders
+            self.digest += carried.digest >> 8
             trails.append(carried.trail)
         self.nodes, self.has_gaps = lineage.unseen(trails, lane.bit)
         self.facts: list[Fact] = [node[1] for node in self.nodes if node[1] is not None]
@@ -93,23 +89,23 @@ class _Seal:
     def judge(self, differences: int) -> None:
         lane = self.lane
         lane.generators_differ, lane.draws = bool(differences & GENERATOR), 0
-        if differences & (DESCRIPTION | DIGEST | FACTS | THREADS):
-            self._look_closer(differences)
+        are_alike = not differences & (DESCRIPTION | DIGEST | FACTS | THREADS) or self._look_closer(differences)
         if differences & DRIFT:
             lane.must_mend = lane.has_drifted = True
-        if 0 in self.keys and (late := [f for f in self.facts if not f[0] and not isinstance(f[3], int | float)]):
-            late_checks.submit(lane, _action(), late)
+        if 0 in self.keys and are_alike and (late := list(filter(verdicts.is_on_a_gpu, self.facts))):
+            late_checks.submit(lane, _action(), late, self.has_gaps)
         if lane.is_everyone:
             for node in self.nodes:
                 node.clear()
 
-    def _look_closer(self, differences: int) -> None:
+    def _look_closer(self, differences: int) -> bool:
+        """Whether all ranks have the same kinds of facts, which a gap in a trail may prevent."""
         lane, size = self.lane, f" ({self.collective.nbytes} bytes)" if self.collective.nbytes else ""
         place = f"{_action()}{size}, at {callsite.user_lines()}"
         claims = [verdicts.claim_of(fact) for fact in reversed(self.facts)]
         is_off_main_thread = threading.current_thread() is not threading.main_thread()
         mine = Evidence(world.rank(), place, claims, self.description, self.digest, self.has_gaps, is_off_main_thread)
-        complaint, drifts = lane.find(mine, lane.has_drifted and not lane.is_mended)
+        complaint, drifts, are_alike = lane.find(mine, lane.has_drifted and not lane.is_mended)
         if differences & THREADS:
             complaint, lane.is_contended = complaint or verdicts.racing_threads(place), False
         if complaint is not None:
@@ -119,6 +115,7 @@ class _Seal:
             raise Disagreement(complaint)
         if drifts:
             lane.must_mend = lane.has_drifted = True
+        return are_alike
 
 
 class Agreeing(Transport):
@@ -129,7 +126,6 @@ class Agreeing(Transport):
         lane = self._lanes.of(collective.ranks, collective.lane)
         if collective.kind in ("send", "recv"):
             return self._start_one_way(collective, buffers[0], lane)
-        late_checks.raise_if_failed()
         if not lane.lock.acquire(blocking=False):
             lane.is_contended = True
             waits.until(functools.partial(lane.lock.acquire, timeout=waits.SECONDS_OF_AN_ATTEMPT))

@@ -148,5 +148,9 @@ histories = world.local(dict[Ranks, Lineage])
 
 
 def record(ranks: Ranks, digest: int, trail: Node | None) -> None:
-    history = histories().setdefault(ranks, Lineage())
+    known = histories()
+    if (history := known.get(ranks)) is None:
+        history = known[ranks] = Lineage()
+        for each in sorted(known):  # ranks may begin theirs in other orders, and compare them in one
+            known[each] = known.pop(each)
     history.digest, history.trail = hash((history.digest, digest)), joined(history.trail, trail)

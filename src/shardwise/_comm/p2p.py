@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from shardwise._comm import observer, world
-from shardwise._comm.agreement import Disagreement
 from shardwise._comm.buffers import bytes_of, packed
 from shardwise._comm.collectives import has_values
 from shardwise._comm.transport import Collective
+from shardwise._comm.verdicts import Disagreement
 
 UNNUMBERED = -1
 

@@ -50,6 +50,10 @@ _WORDS = {
 }
 
 
+class Disagreement(RuntimeError):
+    """All ranks of a collective raise it, so they are still in step."""
+
+
 class Claim(NamedTuple):
     """A fact, in a form that can be sent."""
 
@@ -61,10 +65,14 @@ class Claim(NamedTuple):
     is_void: bool
 
 
+def is_on_a_gpu(fact: lineage.Fact) -> bool:
+    return isinstance(fact[3], Sample) and not isinstance(fact[3].data, bytes)
+
+
 def claim_of(fact: lineage.Fact) -> Claim:
     key, kind, user, value, site, is_void = fact
-    is_on_a_gpu = isinstance(value, Sample) and not isinstance(value.data, bytes)
-    return Claim(key, kind, user, 0 if is_on_a_gpu else value, callsite.line_of(site), bool(is_void and is_void()))
+    value = 0 if is_on_a_gpu(fact) else value
+    return Claim(key, kind, user, value, callsite.line_of(site), bool(is_void and is_void()))
 
 
 class Evidence(NamedTuple):
@@ -82,10 +90,12 @@ class Evidence(NamedTuple):
 class Finding(NamedTuple):
     complaint: str | None = None
     drifts: bool = False  # weights or their gradients differ in their last bits
+    are_alike: bool = True  # the ranks' claims pair up
 
 
 def merged(findings: list[Finding]) -> Finding:
-    return Finding(next((f.complaint for f in findings if f.complaint), None), any(f.drifts for f in findings))
+    complaints, drifts, are_alike = zip(*findings, strict=True)
+    return Finding(next(filter(None, complaints), None), any(drifts), all(are_alike))
 
 
 def compare(first: Evidence, other: Evidence, awaits_mending: bool) -> Finding:
@@ -96,7 +106,7 @@ def compare(first: Evidence, other: Evidence, awaits_mending: bool) -> Finding:
     digests_differ, drifts = first.digest != other.digest, False
     if forms[0] != forms[1]:
         digests_differ |= not (first.has_gaps or other.has_gaps)
-        return Finding(_out_of_step(first, other, _DIFFERENT_TENSORS) if digests_differ else None)
+        return Finding(_out_of_step(first, other, _DIFFERENT_TENSORS) if digests_differ else None, are_alike=False)
     pairs = [(a, b) for a, b in zip(first.claims, other.claims) if a.key != b.key and not (a.is_void or b.is_void)]
     # A gradient that is zero but for rounding has no digit in common, so all are held to the largest one's scale.
     gradients = [claim.value for claim in first.claims if claim.kind == lineage.GRADIENT]

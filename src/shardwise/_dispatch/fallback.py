@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from shardwise import _internals
-from shardwise._comm import observer
+from shardwise._comm import observer, world
 from shardwise._dispatch import large_gathers, refusals
 from shardwise._layout.grid import Grid
 from shardwise._layout.layout import Layout
@@ -29,6 +29,7 @@ class Fallback:
         self.grid = grid
         self.written = call.written_positions()
         self.has_non_members = non_member.has_non_members(grid)
+        self.is_outside = grid.coordinate(world.rank()) is None
         layouts = [t._spec.layout for t in call.tensors if isinstance(t, DistTensor)]
         self.has_work = self.has_non_members or not all(layout.is_replicated for layout in layouts)
         self._needs_report: bool | None = None
@@ -61,7 +62,8 @@ class Fallback:
         versions = list(map(_internals.version_of, shards))
         shapes = [(shard.shape, shard.stride()) for shard in map(shards.__getitem__, self.written)]
         args, kwargs = call.with_tensors(shards)
-        run = functools.partial(call.op.func, *args, **kwargs)
+        kernel = non_member.following_autocast(call.op.func) if self.is_outside else call.op.func
+        run = functools.partial(kernel, *args, **kwargs)
         result = (
             non_member.run_and_report(call.op.title, self.grid, shards, self.written, run)
             if self._needs_report

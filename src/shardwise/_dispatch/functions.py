@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardwise import _internals
-from shardwise._autograd.gradients import local_gradient, wrap_gradient
+from shardwise._autograd.gradients import wrap_gradient
+from shardwise._autograd.node_hooks import as_node_takes, describe, global_gradients
 from shardwise._comm import observer
 from shardwise._dispatch import dispatch
 from shardwise._rules import table
-from shardwise._tensor import convert, pipeline_hooks
+from shardwise._tensor import pipeline_hooks
 from shardwise._tensor.dist_tensor import DistTensor, local_of, wrap
 from shardwise._tensor.links import Mirror, ensure_reduced
 from shardwise._tensor.spec import Spec
@@ -94,16 +95,18 @@ def _make_bridge(function: Function) -> Any:
             result = function.forward(ctx, *crossing.args, **kwargs)
         crossing.outputs = result if isinstance(result, tuple) else (result,)
         ctx._output_specs = _specs(crossing.outputs)
+        of_tensors = [spec for spec, shape in zip(ctx._input_specs, ctx._input_shapes) if shape is not None]
+        describe(ctx, of_tensors, ctx._output_specs)
         return tuple(map(local_of, result)) if isinstance(result, tuple) else local_of(result)
 
     def backward(ctx: Any, *shards: Any) -> Any:
         has_vjp = function.vjp is not torch.autograd.Function.vjp
-        found = (function.vjp if has_vjp else function.backward)(ctx, *_global_gradients(shards, ctx._output_specs))
+        found = (function.vjp if has_vjp else function.backward)(ctx, *global_gradients(shards, ctx._output_specs))
         gradients = found if isinstance(found, tuple) else (found,)
         if len(gradients) < len(ctx._input_specs):
             return gradients  # torch reports the count
         needed = zip(gradients, ctx._input_specs, ctx._input_shapes, ctx.needs_input_grad)
-        local = [_local_gradient(g, spec, shape) if is_needed else None for g, spec, shape, is_needed in needed]
+        local = [as_node_takes(g, spec, shape) if is_needed else None for g, spec, shape, is_needed in needed]
         return *local, *gradients[len(local) :]
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
@@ -115,20 +118,8 @@ def _make_bridge(function: Function) -> Any:
     return bridge
 
 
-def _global_gradients(shards: Sequence[Any], specs: Sequence[Spec | None]) -> tuple[Any, ...]:
-    return tuple(b if b is None or spec is None else wrap_gradient(b, spec) for b, spec in zip(shards, specs))
-
-
-def _local_gradient(gradient: Any, spec: Spec | None, shape: torch.Size | None = None) -> Any:
-    if not isinstance(gradient, Tensor):
-        return gradient
-    if shape is not None and gradient.shape != shape:
-        gradient = gradient.sum_to_size(shape)  # as the engine does for an input that was broadcast
-    return convert.as_plain(gradient) if spec is None else local_gradient(gradient, spec)
-
-
 class _GlobalNode:
-    """Methods for a bridge's `ctx`. It is also the `grad_fn`, on which modules register their backward hooks."""
+    """Methods for a bridge's `ctx`."""
 
     def save_for_backward(self: Any, *tensors: Any) -> None:
         self._saved_specs = _specs(tensors)
@@ -144,25 +135,6 @@ class _GlobalNode:
 
     def mark_non_differentiable(self: Any, *tensors: Tensor) -> None:
         self.non_differentiable = tuple(map(local_of, tensors))
-
-    def register_hook(self: Any, hook: Callable[..., Any]) -> Any:
-        input_specs = [spec for spec, shape in zip(self._input_specs, self._input_shapes) if shape is not None]
-        output_specs = self._output_specs
-
-        def on_shards(inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
-            changed = hook(_global_gradients(inputs, input_specs), _global_gradients(outputs, output_specs))
-            return None if changed is None else tuple(map(_local_gradient, changed, input_specs))
-
-        return _NODE.register_hook(self, on_shards)
-
-    def register_prehook(self: Any, hook: Callable[..., Any]) -> Any:
-        specs = self._output_specs
-
-        def on_shards(outputs: Sequence[Any]) -> Any:
-            changed = hook(_global_gradients(outputs, specs))
-            return None if changed is None else tuple(map(_local_gradient, changed, specs))
-
-        return _NODE.register_prehook(self, on_shards)
 
 
 class _Unwrap(torch.autograd.Function):
@@ -181,6 +153,6 @@ def _join_late(outputs: tuple[Any, ...]) -> tuple[Any, ...]:
     with _internals.without_subclass_dispatch():
         nodes = [_internals.TensorBase.grad_fn.__get__(o) if type(o) is DistTensor else None for o in outputs]
     for node in {node for node in nodes if node is not None}:
-        node.register_hook(lambda inputs, _: tuple(_local_gradient(gradient, None) for gradient in inputs))
+        node.register_hook(lambda inputs, _: tuple(as_node_takes(gradient, None) for gradient in inputs))
     unwrap = _internals.native_apply(_Unwrap)
     return tuple(o if node is None else wrap(unwrap(ensure_reduced(o)), o._spec) for o, node in zip(outputs, nodes))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from shardwise._autograd import gradients
+from shardwise._autograd import gradients, node_hooks
 from shardwise._autograd.backward import backward_from_scalar
 from shardwise._comm import observer
 from shardwise._dispatch import below_autograd, dispatch
@@ -69,6 +69,7 @@ class _Methods(DistTensor):
             return self
         return dispatch.dispatch(Tensor.contiguous, (self, *args), kwargs)
 
+    grad_fn = property(node_hooks.grad_fn_of)
     grad = _grad = property(gradients.get_grad, gradients.set_grad, _clear_grad)
 
     def backward(

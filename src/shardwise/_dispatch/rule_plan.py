@@ -41,7 +41,7 @@ class RulePlan:
         self.results = Results(call.op, rule, inference, specs)
         self.kernel: Callable[..., Any] = call.op.func
         if grid.coordinate(world.rank()) is None:
-            self.kernel = non_member.substitutes.get(call.op.spelling.key, self.kernel)
+            self.kernel = non_member.following_autocast(non_member.substitutes.get(call.op.spelling.key, self.kernel))
         if rule.local is not None and (inference.shardings or rule.metas):
             self.kernel = rule.local(
                 LocalShards(self.kernel, inference.shardings, inference.sizes, my_coordinate(grid))

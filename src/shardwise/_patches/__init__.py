@@ -9,7 +9,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardwise import _internals
-from shardwise._autograd import backward, replicas
+from shardwise._autograd import backward, node_hooks, replicas
 from shardwise._comm import agreement, world
 from shardwise._dispatch import below_autograd, queries
 from shardwise._ops import flex_attention
@@ -59,6 +59,8 @@ TABLE = [
 WITH_FIRST_MESH = [
     Patch("torch", "Tensor.data", plain_tensors.guard_data),
     Patch("torch", "Tensor.grad", plain_tensors.guard_grad),
+    Patch("torch", "UntypedStorage", plain_tensors.watch_storages),
+    Patch("torch.autograd", "Function._register_hook", node_hooks.guard_registration),
     HOOK_GUARDS,
 ]
 

@@ -64,3 +64,10 @@ def guard_variable(native: Any) -> Any:
         return data.detach().requires_grad_(checked.requires_grad)
 
     return staticmethod(new)
+
+
+def watch_storages(kind: Any) -> Any:
+    """Only a finalizer can still read the memory: a weak reference is dead by the time that it calls back."""
+    _internals.run_eagerly(assigned.take_last_samples)
+    kind.__del__ = assigned.take_last_samples
+    return kind

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import sys
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -66,9 +67,7 @@ class _Place:
     def is_alive(self) -> bool:
         return self.home.storage() is not None
 
-    def sample(self) -> bytes | None:
-        if (storage := self.storage()) is None:
-            return None
+    def sample(self, storage: torch.UntypedStorage) -> bytes:
         step = max(len(self.span) // _SAMPLED_BYTES, 1) | 1  # odd, so that it meets every byte of an element
         memory = torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage)
         return bytes(memory[self.span.start : self.span.stop : step].tolist())
@@ -135,7 +134,8 @@ class _Tie:
 
     def _sample(self) -> bytes | None:
         """Nothing counts the writes to a plain tensor through `.data` or NumPy."""
-        return self.other.sample() if self.is_plain else None
+        storage = self.other.storage() if self.is_plain else None
+        return None if storage is None else self.other.sample(storage)
 
     def note(self) -> None:
         self.counts, self.sample = self._counts(), self._sample()
@@ -221,6 +221,15 @@ class _Tie:
             f"after `{self.assignment}` the two share memory on one device. Here their layouts differ, and {trouble}; "
             "assign a clone() if they need not share, or else a value in the same layout"
         )
+
+
+def take_last_samples(storage: torch.UntypedStorage) -> None:
+    """As any storage is freed. Otherwise an uncounted write to a plain value just before would be lost."""
+    for tie in getattr(storage, _TIED, ()):
+        if tie.is_plain and not sys.is_finalizing():
+            with _internals.without_torch_function(), _internals.below_dispatch_modes():
+                if tie.other.sample(storage) != tie.sample:
+                    tie.counts = None
 
 
 def _ties_of(shard: Tensor) -> list[_Tie]:

@@ -197,7 +197,6 @@ class DistTensor(Tensor):
     def _history(self) -> Tensor:
         return self._local if self._link is None else self._link.history(self._local)
 
-    grad_fn = _forwarded("_history.grad_fn")
     is_leaf = _forwarded("_history.is_leaf")
 
     @property

@@ -56,6 +56,18 @@ def absent_alias(real: Tensor, shape: Sequence[int], order: Order) -> Tensor:
     return _internals.fake_alias(meta, real.device)
 
 
+def following_autocast(kernel: Callable[..., _T]) -> Callable[..., _T]:
+    """Under `inference_mode` a tensor without values gets a composite op whole, so autocast would miss its parts."""
+
+    def run(*args: Any, **kwargs: Any) -> _T:
+        if not (torch.is_inference_mode_enabled() and any(map(torch.is_autocast_enabled, ("cpu", "cuda")))):
+            return kernel(*args, **kwargs)
+        with _internals.composites_opened():
+            return kernel(*args, **kwargs)
+
+    return run
+
+
 def update_versions() -> None:
     for counter, real in list(_followed.values()) if _followed else ():
         _internals.set_version(counter, _internals.version_of(real))

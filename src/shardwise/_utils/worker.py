@@ -26,10 +26,6 @@ class Worker:
         self._calls.put((call, future))
         return future
 
-    def finish(self) -> None:
-        if self._last is not None:
-            self._last.exception()
-
     def _serve(self) -> None:
         while True:
             call, future = self._calls.get()

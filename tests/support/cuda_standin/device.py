@@ -175,6 +175,7 @@ def _compile_without_triton(self, graph, inputs, original=torch._TorchCompileInd
 _use_cpu_kernels()
 _replace_torch_cuda()
 torch._TorchCompileInductorWrapper.__call__ = _compile_without_triton
+torch.__config__.show = lambda: "a stand-in"  # the real one asks the driver
 torch.UntypedStorage.__new__ = staticmethod(_new_storage)
 _kernels = torch.library.Library("aten", "IMPL")
 _others = {"histc": _histc, "record_stream": _nothing, "_efficientzerotensor": torch.ops.aten.zeros.default}

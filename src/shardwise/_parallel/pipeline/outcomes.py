@@ -8,9 +8,8 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import torch
-
 from shardwise._comm.mailbox import PeerStopped
+from shardwise._parallel.pipeline.reads import Counts
 
 
 class Findings(NamedTuple):
@@ -35,7 +34,7 @@ class Outcome(NamedTuple):
     have_gradients: set[int]
     shared_gradients: set[int]
     findings: Findings
-    loss_dtype: torch.dtype | None = None  # from a stage that computed it, as the others only predict it
+    reads: Counts  # since the step before
 
 
 def raise_any_failure(own: BaseException | None, outcomes: list[Outcome], ranks: Sequence[int]) -> None:

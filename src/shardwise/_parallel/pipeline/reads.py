@@ -1,6 +1,6 @@
 """Reading a stage's values between passes, as in `p.grad.norm().item()`. The stage posts them and never waits.
 
-So its ranks may also read alone. Reads are told apart by the user's calls that lead to them.
+So its ranks may also read alone. Reads are told apart by the user's calls that lead to them, and then by their order.
 """
 
 from __future__ import annotations
@@ -9,8 +9,11 @@ import atexit
 import collections
 import contextlib
 import functools
+import os
 import sys
 import zlib
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -26,10 +29,18 @@ _SECONDS_TO_WAIT = 60.0
 _PASSES_TO_KEEP = 256  # a value that no other rank has read by then was for its stage alone
 
 
+class _Place(NamedTuple):
+    lane: str
+    number: int  # of the pass before
+    line: str
+
+
+Counts = dict[_Place, int]
+
+
 class _Reads:
     def __init__(self) -> None:
-        self.number = -1  # of the latest pass
-        self.counts: collections.Counter[str] = collections.Counter()
+        self.counts: collections.Counter[_Place] = collections.Counter()
         self.posted: collections.deque[tuple[int, str]] = collections.deque()
 
 
@@ -41,12 +52,13 @@ def read(tensor: DistTensor, what: str) -> Tensor | None:
     if tensor.numel() * tensor.dtype.itemsize > _MOST_BYTES or _internals.current_graph_task() >= 0:
         return None
     tracing.refuse("it reads a stage's values")
-    if reads.number != number:
-        reads.number, reads.counts = number, collections.Counter()
+    while reads.counts and (oldest := next(iter(reads.counts))).number < number - _PASSES_TO_KEEP:
+        del reads.counts[oldest]
     first = layout.grid.ranks[0]
     lane = f"value/{first}/{callsite.site(what)}"
-    reads.counts[lane] += 1
-    serial = number * 2**32 + reads.counts[lane]
+    place = _Place(lane, number, os.path.basename(callsite.user_line()))
+    reads.counts[place] += 1
+    serial = number * 2**32 + reads.counts[place]
     key = f"{lane}/{serial}/{zlib.crc32(repr((layout, tensor.dtype)).encode())}"
     notice = non_member.Notice(key, first, world.world_size() - len(layout.grid.ranks), lane, serial)
     shard = convert.local_in(tensor.detach(), layout.replicated())
@@ -58,7 +70,7 @@ def read(tensor: DistTensor, what: str) -> Tensor | None:
     if layout.grid.coordinate(me) is not None:
         return shard
     if (complaint := _await_value(notice, what, number)) is not None:
-        reads.counts[lane] -= 1  # the stage has not counted it
+        reads.counts[place] -= 1  # the stage has not counted it
         raise RuntimeError(f"at {callsite.user_line()} rank {me} needs values of a pipeline's stage, {complaint}")
     shared: Tensor = notice.read(what)
     return shared
@@ -84,6 +96,25 @@ def _await_value(notice: non_member.Notice, what: str, number: int) -> str | Non
         f"whose rank {first} has not run this line within {seconds:g} s; {advice}. "
         "If that rank is only slow, call shardwise.barrier() first"
     )
+
+
+def take_counts() -> Counts:
+    reads = _reads()
+    taken, reads.counts = dict(+reads.counts), collections.Counter()
+    return taken
+
+
+def compare_counts(counts: Sequence[Counts], ranks: Sequence[int]) -> None:
+    """A rank that made only some of a stage's reads at one line, as in a loop, may have got the others' values."""
+    first: dict[_Place, tuple[int, int]] = {}
+    for rank, own in zip(ranks, counts, strict=True):
+        for place, count in own.items():
+            other, expected = first.setdefault(place, (rank, count))
+            if count != expected:
+                raise RuntimeError(
+                    f"before this step, rank {other} read {expected} of a stage's values at {place.line} and rank "
+                    f"{rank} read {count}, so they may be mixed up; read each on all ranks, and only print on one"
+                )
 
 
 @functools.cache

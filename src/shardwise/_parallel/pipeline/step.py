@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from shardwise._autograd import buckets, no_sync
 from shardwise._comm import collectives, error_sync, lineage, mailbox, store, world
-from shardwise._parallel.pipeline import adoption, outcomes, placeholders, schedules
+from shardwise._parallel.pipeline import adoption, outcomes, placeholders, reads, schedules
 from shardwise._parallel.pipeline.coroutine import Coroutine
 from shardwise._parallel.pipeline.courier import NOW
 from shardwise._parallel.pipeline.inputs import Inputs
@@ -57,7 +57,8 @@ class StepRunner:
         self._alive: dict[int, Microbatch] = {}
         self._halves: dict[int, WeightGrads] = {}
         self._total = torch.zeros((), dtype=torch.float64, device=world.device())
-        self._loss_dtype: torch.dtype | None = None
+        self._loss_dtype = torch.get_default_dtype()
+        self._reads = reads.take_counts()
 
     def run(self) -> Tensor:
         with outcomes.interrupts_held_back() as is_interrupted:
@@ -113,10 +114,9 @@ class StepRunner:
             raise ValueError(f"loss_fn returned {found}; it must return a floating-point tensor with one element")
         if self._router.trains and not loss.requires_grad:
             raise RuntimeError("the loss does not require grad; to evaluate, call step under torch.no_grad()")
-        loss = loss.reshape(())
+        loss, self._loss_dtype = loss.reshape(()), loss.dtype
         shard, holder = local_of(ensure_reduced(loss) if isinstance(loss, DistTensor) else loss), stages.holder_of(loss)
         if collectives.has_values(shard):
-            self._loss_dtype = loss.dtype
             current.losses[stages.position if holder is None else holder] = shard
             if holder is not None or not stages.position:
                 self._total += shard.detach()
@@ -239,17 +239,17 @@ class StepRunner:
             self._overlap.conclude(findings.effect)
         if any(outcome.is_interrupted for outcome in found):
             is_interrupted.set()
-        dtype = next(filter(None, (outcome.loss_dtype for outcome in found)), torch.get_default_dtype())
-        return (self._total / len(self._microbatches)).to(dtype)
+        reads.compare_counts([outcome.reads for outcome in found], stages.partners)
+        return (self._total / len(self._microbatches)).to(self._loss_dtype)
 
     def _outcome(
         self, error: BaseException | None, is_interrupted: bool, parameters: list[nn.Parameter], adopted: set[int]
     ) -> Outcome:
         stages, router, count = self._stages, self._router, len(self._microbatches)
         if error is not None:
-            return Outcome(error_sync.portable(error), count, False, set(), set(), Findings(set(), set(), None))
+            return Outcome(error_sync.portable(error), count, False, set(), set(), Findings(set(), set(), None), {})
         mine = [(index, p) for index, p in enumerate(parameters) if stages.is_mine(stages.holder_of(p))]
         have_gradients = {index for index, parameter in mine if placeholders.has_gradient(parameter)}
         findings = Findings(router.lessons.good(), adopted, None if self._overlap is None else self._overlap.effect)
         shared = router.shared_params.with_gradients()
-        return Outcome(None, count, is_interrupted, have_gradients, shared, findings, self._loss_dtype)
+        return Outcome(None, count, is_interrupted, have_gradients, shared, findings, self._reads)
