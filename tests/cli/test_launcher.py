@@ -16,6 +16,14 @@ def test_version(capsys):
     assert capsys.readouterr().out == f"shardwise {sw.__version__}\n"
 
 
+@pytest.mark.parametrize("options", ["", "-n gpu", "-n auto"])
+def test_there_is_one_rank_for_each_gpu(monkeypatch, options):
+    counts = []
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 8)
+    monkeypatch.setattr("shardwise._cli.run.run_job", lambda command, flags, ranks, *_: counts.append(ranks))
+    assert main(["run", *options.split(), "-m", "job"]) == 0 and counts == [8]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -1,5 +1,9 @@
 """The code that only CUDA tensors reach, where no test of its own area takes it there."""
 
+import ctypes
+import json
+import types
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,7 +15,10 @@ from compare import assert_same, same_as_one_device
 from programs import check, check_error, floats, ints
 from ranks import on_cuda, standin
 from shardwise._comm import world
+from shardwise._spawn import results
+from shardwise._tools import check as tools_check
 from shardwise._tools.check import trials
+from shardwise._tools.cost import machine
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
@@ -89,6 +96,8 @@ def test_the_tools_watch_cuda_tensors(mesh):
         assert x.is_cuda and F.dropout(x, 0.1).is_cuda and x.cpu().cuda().is_cuda
         heads = x.view(8, 1, 128, 8)
         assert F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.1).is_cuda
+        tokens = sw.empty((1, 1, 128, 8), x.process_mesh, [None, None, "dp", None])
+        assert F.scaled_dot_product_attention(tokens, tokens, tokens, dropout_p=0.1).is_cuda
     assert report.peak_bytes >= 2 * 4096
 
 
@@ -98,6 +107,51 @@ def test_uva_refuses_what_it_cannot_map(mesh):
         sw.ones(4, mesh, ["x"]).uva()
     with pytest.raises(RuntimeError, match="no CUDA device"):
         sw.ones(4, mesh, ["x"], device="cpu").uva(torch.cuda.device_count())
+
+
+@on_cuda((2,))
+def test_uva_registers_the_shard_for_as_long_as_it_is_mapped(mesh, monkeypatch):
+    """The stand-in has no driver, so functions play its part. `test_uva` is for a real one."""
+    standin()
+    registered = {}
+
+    def device_pointer(result, host, flags):
+        ctypes.cast(result, ctypes.POINTER(ctypes.c_uint64))[0] = host.value
+        return host.value not in registered
+
+    runtime = types.SimpleNamespace(
+        cudaHostRegister=lambda address, size, flags: registered.update({address: size}),
+        cudaHostUnregister=registered.pop,
+    )
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    monkeypatch.setattr(torch.cuda, "check_error", lambda status: None)
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: types.SimpleNamespace(cuMemHostGetDevicePointer_v2=device_pointer))
+    x = sw.shard_tensor(torch.arange(6.0), mesh, ["x"], device="cpu", requires_grad=True)
+    x.sum().backward()
+    host = x.local().detach()
+    x.uva()
+    host.mul_(2)
+    assert x.is_cuda and x.grad.is_cuda and (x + x.grad).tolist() == [1, 3, 5, 7, 9, 11]
+    assert registered == {host.data_ptr(): 12}
+    del x
+    assert not registered
+
+
+@on_cuda((2,))
+def test_check_shows_the_device_and_measures_it(mesh, folder, capsys):
+    assert not tools_check.check(sw.__version__, str(folder), str(folder / "machine.json"), tools_check.TRIALS)
+    if sw.rank() == 0:
+        measured = machine.read(json.loads((folder / "machine.json").read_text()))
+        assert measured.device == "cuda" and measured.memory < torch.cuda.get_device_properties(0).total_memory
+        assert torch.cuda.get_device_name() in capsys.readouterr().out
+
+
+@on_cuda((2,))
+def test_spawn_returns_the_devices_tensors_on_the_host(mesh, folder):
+    values = torch.arange(4.0)
+    results.write(folder / "result", [values, sw.shard_tensor(values, mesh, ["x"])])
+    if sw.rank() == 0:
+        assert_same(results.read(folder / "result"), [values.cpu()] * 2)
 
 
 @on_cuda((2,))

@@ -239,6 +239,7 @@ struct CUDAHooks : CUDAHooksInterface {
   bool hasPrimaryContext(DeviceIndex) const override { return true; }
   DeviceIndex deviceCount() const override { return 1; }
   DeviceIndex getCurrentDevice() const override { return 0; }
+  Device getDeviceFromPtr(void*) const override { return GPU; }
   int getNumGPUs() const override { return 1; }
   Allocator* getPinnedMemoryAllocator() const override { return &pinned_memory; }
   bool isPinnedPtr(const void* address) const override {
