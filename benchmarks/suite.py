@@ -14,7 +14,7 @@ FOLDER = pathlib.Path(__file__).parent
 RUNS = {
     "tiny": (None, "small_ops.py"),
     "free-wire": (None, "llama_step.py --free-wire --hidden=64 --batch=2 --sequence=16 --rounds=240"),
-    "small": (2, "llama_step.py --hidden=256 --batch=2 --sequence=32 --rounds=120"),
+    "small": (2, "llama_step.py --hidden=256 --batch=2 --sequence=32 --rounds=480"),
     "large": (2, "llama_step.py --memory"),
     "compiled-free-wire": (None, "compiled_step.py --free-wire --hidden=64 --batch=2 --sequence=16 --rounds=240"),
     "compiled-small": (2, "compiled_step.py --hidden=256 --batch=2 --sequence=32 --rounds=120"),
@@ -22,7 +22,7 @@ RUNS = {
     "compiled-zero3": (2, "compiled_step.py --work=zero3 --hidden=256 --rounds=24"),
     "compile-time": (None, "compiled_step.py --work=compile --free-wire --hidden=256"),
     "four-ranks": (4, "transport.py --hidden=256 --batch=2 --sequence=32 --rounds=40"),
-    "data-parallel": (2, "data_parallel.py --hidden=256 --rounds=40"),
+    "data-parallel": (2, "data_parallel.py --hidden=256 --rounds=120"),
     "generate": (2, "generate_token.py"),
     "lora": (2, "lora_step.py"),
     "divided": (2, "divided.py"),
@@ -33,7 +33,7 @@ RUNS = {
 }
 # These run with shared memory off, which is nearer to what a GPU's user gets.
 ON_GLOO = {f"{name}-gloo": RUNS[name] for name in ("small", "large", "compiled-small", "compiled-large")}
-ON_GLOO["checks"] = (2, "transport.py --hidden=256 --batch=2 --sequence=32 --rounds=200")
+ON_GLOO["checks"] = (2, "transport.py --hidden=256 --batch=2 --sequence=32 --rounds=600")
 RUNS |= ON_GLOO
 
 

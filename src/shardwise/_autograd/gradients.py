@@ -41,13 +41,11 @@ def get_grad(tensor: DistTensor) -> Tensor | None:
     known = tensor._wrapped_grad
     if known is not None and known._local is tensor._local.grad:  # an optimizer asks several times
         return known
-    tensor = unsharded.sharded_form(tensor)
-    shard, known = tensor._local.grad, tensor._wrapped_grad
-    if shard is None:
+    if (sharded := unsharded.sharded_form(tensor)) is not tensor:
+        return get_grad(sharded)
+    if (shard := tensor._local.grad) is None:
         tensor._wrapped_grad = None
         return None
-    if known is not None and known._local is shard:
-        return known
     if isinstance(shard, GradProxy):
         tensor._wrapped_grad = None
         return shard.shown(tensor.shape)

@@ -36,11 +36,9 @@ def _holders_of(layout: Layout) -> tuple[Ranks, Ranks] | None:
 def _holders(parameters: list[Tensor]) -> list[tuple[Tensor, Ranks, Ranks]]:
     """Each parameter that this rank shares with others, the ranks of its mesh, and those with the same shard."""
     found: list[tuple[Tensor, Ranks, Ranks]] = []
-    layouts = {parameter._spec.layout for parameter in parameters if type(parameter) is DistTensor}
-    known = dict(zip(layouts, map(_holders_of, layouts)))
     for parameter in parameters:
         if type(parameter) is DistTensor:
-            if (holders := known[parameter._spec.layout]) is not None:
+            if (holders := _holders_of(parameter._spec.layout)) is not None:
                 found.append((parameter, *holders))
         elif (grid := provenance.grid_met_by(parameter)) is not None:
             found.append((parameter, grid.ranks, grid.ranks))
@@ -97,8 +95,7 @@ class _Step:
     def _add_lineage(self, notes: _Notes, tensor: DistTensor) -> None:
         if (own := tensor._lineage) is not None:
             notes.parts.append(own.digest)
-            if own.trail:
-                notes.trail = lineage.joined(notes.trail, own.trail)
+            notes.trail = lineage.joined(notes.trail, own.trail)
 
     def add_replica(self, notes: _Notes, shard: Tensor) -> None:
         if shard.grad is not None:
@@ -111,20 +108,19 @@ def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if not (lineage.checks_values and provenance.is_outermost()):
         return
     late_checks.note_step(optimizer)
-    groups = [(group, list(_holders(group["params"]))) for group in optimizer.param_groups]
+    groups = [(group, _holders(group["params"])) for group in optimizer.param_groups]
     replicated = [(parameter, ranks) for _, held in groups for parameter, _, ranks in held if len(ranks) > 1]
     step = _Step(optimizer)
     if replicated and world.has_peers():
         _mend(optimizer, replicated)
     for group, held in groups:
-        meshes = {id(ranks): ranks for _, ranks, _ in held}
-        notes = {key: step.of(ranks) for key, ranks in meshes.items()}
-        for each in dict.fromkeys(notes.values()):
+        notes = [step.of(ranks) for _, ranks, _ in held]
+        for each in dict.fromkeys(notes):
             step.add_settings(each, group)
-        for parameter, ranks, _ in held:
+        for (parameter, _, _), each in zip(held, notes, strict=True):
             # A kernel may give an empty shard no gradient.
             if type(parameter) is DistTensor and parameter._spec.layout.thinnest:
-                step.add_shard(notes[id(ranks)], parameter)
+                step.add_shard(each, parameter)
     for parameter, ranks in replicated:
         step.add_replica(step.of(ranks), local_of(parameter))
     samples.copy_views()

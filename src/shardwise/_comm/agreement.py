@@ -21,6 +21,7 @@ from shardwise._comm.backend import Backend
 from shardwise._comm.forecast import HeadStart
 from shardwise._comm.lanes import Lane
 from shardwise._comm.lineage import Fact
+from shardwise._comm.samples import ON_A_GPU
 from shardwise._comm.shm.slots import Slots
 from shardwise._comm.sockets import Sockets
 from shardwise._comm.transport import (
@@ -92,8 +93,8 @@ class _Seal:
         are_alike = not differences & (DESCRIPTION | DIGEST | FACTS | THREADS) or self._look_closer(differences)
         if differences & DRIFT:
             lane.must_mend = lane.has_drifted = True
-        if 0 in self.keys and are_alike and (late := list(filter(verdicts.is_on_a_gpu, self.facts))):
-            late_checks.submit(lane, _action(), late, self.has_gaps)
+        if are_alike and ON_A_GPU in self.keys:
+            late_checks.submit(lane, _action(), [fact for fact in self.facts if fact[0] == ON_A_GPU], self.has_gaps)
         if lane.is_everyone:
             for node in self.nodes:
                 node.clear()

@@ -16,6 +16,7 @@ from shardwise import _internals
 
 # A tensor up to the first size is read in full. Of a larger one, as many elements as the second.
 OF_AN_OPERAND, OF_A_WEIGHT = (4096, 1024), (1024, 256)
+ON_A_GPU = -1  # in place of a digest; no hash has this value
 _MOST_INTEGERS = 2**16  # one token is enough to change a batch
 _TOLERANCE = 1e-4
 _NOISE = 1e-3  # what is zero but for rounding has no digit in common, so smaller values count as this large
@@ -40,7 +41,7 @@ class Sample:
 
     def __init__(self, data: bytes | Tensor, dtype: torch.dtype, shape: Sequence[int]) -> None:
         self.data, self.dtype, self.shape = data, dtype, shape
-        self.digest = xxhash.xxh3_64_intdigest(data) if type(data) is bytes else 0
+        self.digest = xxhash.xxh3_64_intdigest(data) if type(data) is bytes else ON_A_GPU
 
     def values(self) -> Tensor:
         found = torch.frombuffer(bytearray(self.data), dtype=self.dtype)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardwise._comm import lineage
-from shardwise._comm.samples import Sample
+from shardwise._comm.samples import ON_A_GPU, Sample
 from shardwise._utils import callsite
 
 _TOLERANCE_OF_A_NUMBER, _TOLERANCE_OF_A_WEIGHT, _TOLERANCE_OF_A_GRADIENT = 1e-5, 1e-5, 1e-3
@@ -65,13 +65,9 @@ class Claim(NamedTuple):
     is_void: bool
 
 
-def is_on_a_gpu(fact: lineage.Fact) -> bool:
-    return isinstance(fact[3], Sample) and not isinstance(fact[3].data, bytes)
-
-
 def claim_of(fact: lineage.Fact) -> Claim:
     key, kind, user, value, site, is_void = fact
-    value = 0 if is_on_a_gpu(fact) else value
+    value = 0 if key == ON_A_GPU else value
     return Claim(key, kind, user, value, callsite.line_of(site), bool(is_void and is_void()))
 
 

@@ -16,6 +16,7 @@ from shardwise._ops import flex_attention
 from shardwise._patches import adam, checkpoint_inputs, encoder, functions, module_state, muon, plain_tensors
 from shardwise._patches.compiler import COMPILER, HOOK_GUARDS
 from shardwise._patches.libraries import LIBRARIES
+from shardwise._tensor import assigned
 from shardwise._tensor.dist_tensor import DistTensor
 from shardwise._utils.patching import Patch, around
 
@@ -59,10 +60,11 @@ TABLE = [
 WITH_FIRST_MESH = [
     Patch("torch", "Tensor.data", plain_tensors.guard_data),
     Patch("torch", "Tensor.grad", plain_tensors.guard_grad),
-    Patch("torch", "UntypedStorage", plain_tensors.watch_storages),
     Patch("torch.autograd", "Function._register_hook", node_hooks.guard_registration),
     HOOK_GUARDS,
 ]
+# This costs every storage some time, so it waits for the first plain tensor that a DistTensor is kept in step with.
+WITH_FIRST_TIE = Patch("torch", "UntypedStorage", plain_tensors.watch_storages)
 
 
 @functools.cache
@@ -78,3 +80,4 @@ def install() -> None:
     for patch in TABLE:
         patch.install()
     world.on_connect += [_install_with_first_mesh, agreement.install]
+    assigned.on_first_plain_tie.append(WITH_FIRST_TIE.install)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardwise._comm import observer
 from shardwise._ops.foreach import MIXED, group_of
-from shardwise._tensor.dist_tensor import DistTensor
+from shardwise._tensor.dist_tensor import DistTensor, local_of
 from shardwise._tensor.links import count_write
 from shardwise._tensor.non_member import has_non_members
 from shardwise._utils.trees import leaves
@@ -42,7 +42,7 @@ def update(adam: Callable[..., None], *columns: Any, **options: Any) -> None:
     is_ours = not torch.compiler.is_compiling() and bool(columns) and any(type(p) is DistTensor for p in columns[0])
     if not (is_ours and all(type(column) is list for column in columns) and _need_no_reshard(columns, options)):
         return adam(*columns, **options)
-    _update_shards(adam, [[t._local if type(t) is DistTensor else t for t in column] for column in columns], options)
+    _update_shards(adam, [list(map(local_of, column)) for column in columns], options)
     # The second column holds the gradients, which it writes only to unscale them.
     for column in columns if options.get("grad_scale") is not None else (columns[0], *columns[2:]):
         for tensor in column:

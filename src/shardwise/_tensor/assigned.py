@@ -10,7 +10,7 @@ import gc
 import sys
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +29,7 @@ from shardwise._utils import callsite, scopes
 _SAMPLED_BYTES = 256
 _TIES_BETWEEN_SWEEPS = 64
 _TIES, _TIED, _HOOKS = "shardwise_ties", "shardwise_tied", "_shardwise_tie_hooks"
+on_first_plain_tie: list[Callable[[], None]] = []
 
 
 class _View(NamedTuple):
@@ -128,6 +129,8 @@ class _Tie:
         self.note()
         self.own.home.notes.setdefault(_TIES, []).append(self)
         self.other.home.notes.setdefault(_TIED, weakref.WeakSet()).add(self)
+        while self.is_plain and on_first_plain_tie:
+            on_first_plain_tie.pop()()
 
     def _counts(self) -> object:
         return self.other.home.notes.get("shardwise_writes", 0), _internals.version_of(self.counter)
@@ -224,7 +227,7 @@ class _Tie:
 
 
 def take_last_samples(storage: torch.UntypedStorage) -> None:
-    """As any storage is freed. Otherwise an uncounted write to a plain value just before would be lost."""
+    """Called as any storage is freed. Otherwise an uncounted write to a plain value just before would be lost."""
     for tie in getattr(storage, _TIED, ()):
         if tie.is_plain and not sys.is_finalizing():
             with _internals.without_torch_function(), _internals.below_dispatch_modes():
