@@ -112,3 +112,11 @@ def test_the_exit_waits_for_a_gloo_thread_that_is_still_freeing_a_tensor(start):
     """
     job = start(body, "-n 2")
     assert job.finish() == 0, job.errors
+
+
+@on_mesh((2,))
+def test_only_the_threads_of_our_groups_wait_for_their_turn(mesh):
+    before = set(os.listdir("/proc/self/task"))
+    world.current.backend.group(mesh.grid.ranks, "for this test")
+    policies = {os.sched_getscheduler(int(thread)) for thread in set(os.listdir("/proc/self/task")) - before}
+    assert policies == {os.SCHED_BATCH} and os.sched_getscheduler(0) == os.SCHED_OTHER

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
-from collections.abc import Callable, Sequence
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -18,6 +21,21 @@ _gather_rows: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_
 _scatter_rows: Any = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 _exchange_rows: Any = dist.all_to_all_single
 _MOST_BY_IDENTITY = 256
+
+
+@contextlib.contextmanager
+def _starting_patient_threads() -> Iterator[None]:
+    """Threads that start inside do not push a running one off its core when they wake.
+
+    gloo's do so in the middle of each other's sends. Where cores are scarce, that makes a small collective take
+    milliseconds.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # a sandbox may refuse
+            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # of this thread; new ones inherit it
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 class Backend(Transport):
@@ -41,7 +59,8 @@ class Backend(Transport):
         found = self._groups.get((ranks, lane))
         if found is None:
             name = "shardwise-" + hashlib.sha256(repr((ranks, lane)).encode()).hexdigest()[:24]
-            found = self._groups[ranks, lane] = c10d.new_member_group(ranks, self.name, name, settings.timeout())
+            with _starting_patient_threads():
+                found = self._groups[ranks, lane] = c10d.new_member_group(ranks, self.name, name, settings.timeout())
         self._by_identity[id(ranks), lane] = ranks, found
         return found
 
