@@ -14,6 +14,7 @@ FOLDER = pathlib.Path(__file__).parent
 RUNS = {
     "tiny": (None, "small_ops.py"),
     "free-wire": (None, "llama_step.py --free-wire --hidden=64 --batch=2 --sequence=16 --rounds=240"),
+    "small-free-wire": (None, "llama_step.py --free-wire --hidden=256 --batch=2 --sequence=32 --rounds=120"),
     "small": (2, "llama_step.py --hidden=256 --batch=2 --sequence=32 --rounds=480"),
     "large": (2, "llama_step.py --memory"),
     "compiled-free-wire": (None, "compiled_step.py --free-wire --hidden=64 --batch=2 --sequence=16 --rounds=240"),
@@ -31,7 +32,7 @@ RUNS = {
     "strategies": (2, "strategies.py"),
     "scaling": (None, "scaling.py"),
 }
-# These run with shared memory off, which is nearer to what a GPU's user gets.
+# These run with shared memory off, as between hosts.
 ON_GLOO = {f"{name}-gloo": RUNS[name] for name in ("small", "large", "compiled-small", "compiled-large")}
 ON_GLOO["checks"] = (2, "transport.py --hidden=256 --batch=2 --sequence=32 --rounds=600")
 RUNS |= ON_GLOO

@@ -287,6 +287,12 @@ def native_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return bound
 
 
+def lean_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`native_apply`, for a function of ours that runs often: the engine then calls its `backward` directly too."""
+    node_class_of(function).apply = function.backward
+    return native_apply(function)
+
+
 def run_eagerly(*members: Any) -> None:
     """Make torch.compile break its graph at these functions, properties and classes, and trace nothing they call.
 

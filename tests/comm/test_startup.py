@@ -1,5 +1,6 @@
 """How a job starts and ends on a cluster. NCCL's part is played by functions that note what they are asked."""
 
+import os
 import sys
 import threading
 import types
@@ -12,8 +13,8 @@ from torch import nn
 
 import shardwise as sw
 from jobs import start as start
-from ranks import on_cuda
-from shardwise._comm import c10d, startup
+from ranks import on_cuda, on_mesh
+from shardwise._comm import c10d, startup, world
 
 
 @pytest.mark.parametrize(

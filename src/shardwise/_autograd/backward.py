@@ -11,14 +11,13 @@ import torch
 from torch import Tensor
 
 from shardwise import _internals
-from shardwise._autograd import buckets, empty_shards, no_sync, transforms
+from shardwise._autograd import buckets, no_sync, second_graph, transforms
 from shardwise._autograd.gradients import local_gradient, wrap_gradient
 from shardwise._autograd.unsharded import sharded_form
 from shardwise._comm import lineage, world
 from shardwise._rules.table import query
 from shardwise._tensor import convert, non_member, pipeline_hooks, provenance, tracing
 from shardwise._tensor.dist_tensor import DistTensor
-from shardwise._tensor.spec import Spec
 from shardwise._utils.trees import leaves, map_leaves
 
 Tensors = Tensor | Sequence[Tensor]
@@ -100,7 +99,7 @@ def _run_on_shards(
     if completes and create_graph:
         buckets.send_held_gradients()
     traffic = no_sync.traffic_count()
-    hooks = empty_shards.keep_histories(roots) if create_graph and Spec.has_seen_empty_shards else ()
+    hooks = second_graph.add_hooks(roots) if create_graph else ()
     try:
         result = engine(roots, seeds, retain, create_graph, inputs, *args, **kwargs)
     finally:

@@ -23,7 +23,7 @@ from torch import Tensor
 
 from shardwise import _internals
 from shardwise._autograd import no_sync, sharded_grad
-from shardwise._comm import observer, world
+from shardwise._comm import observer
 from shardwise._layout.strides import Order, dense_strides
 from shardwise._reshard.batched import Summation, start_sums, summation
 from shardwise._reshard.transfer import absent_shard
@@ -72,6 +72,8 @@ class _Bucket:
 
     def allocate(self, length: int) -> Tensor:
         if self.buffer is not None and len(self.buffer) == length:
+            for _, terms in self.items:
+                terms.clear()  # they lie in their places
             return self.buffer
         buffer = torch.empty(length, dtype=self.dtype, device=self.device)
         if self.home is not None and self.nbytes >= _KEPT_BYTES:
@@ -92,7 +94,7 @@ class _Traffic:
     def post(
         self, way: Summation, terms: list[Tensor], dtype: torch.dtype, deliver: Deliver, keeper: Tensor | None = None
     ) -> None:
-        if way.goal.grid.coordinate(world.rank()) is None:
+        if way.is_outside:
             deliver(absent_shard(way.goal, terms[0].new_empty(0, dtype=dtype), way.order))
             return
         key = (way.participants, dtype, terms[0].device)
@@ -260,7 +262,7 @@ class _Use(torch.autograd.Function):
         return None, None, *gradients
 
 
-_collect, _post, _use = map(_internals.native_apply, (_Collect, _Post, _Use))
+_collect, _post, _use = map(_internals.lean_apply, (_Collect, _Post, _Use))
 # Only graphs hold inlets. Whether a dead graph has been collected changes nothing: all living uses share theirs.
 _inlets: WeakValueDictionary[object, _Inlets] = WeakValueDictionary()
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from shardwise import _internals
+from shardwise._autograd import second_graph
 from shardwise._layout.grid import Coordinate
 from shardwise._layout.layout import Layout
 from shardwise._layout.strides import Order, is_dense, order_of
@@ -19,7 +20,7 @@ from shardwise._rules.infer import Inference
 from shardwise._rules.rule import Each, Rule
 from shardwise._tensor.dist_tensor import DistTensor, Link, wrap
 from shardwise._tensor.links import Mirror, PartialLink, ensure_reduced, resolve_together
-from shardwise._tensor.reshard import Reshard, sum_second_gradients
+from shardwise._tensor.reshard import Reshard
 from shardwise._tensor.spec import Fit, Spec
 from shardwise._utils.trees import leaves, replace_leaves
 
@@ -72,6 +73,7 @@ class Results:
         self._predicted: list[Order] | None = None
         self._summing = [my_peers(self.grid, out.partial) if out.partial else None for out in inference.outputs]
         self.are_complete = not any(self._summing)
+        self._new_sums = [[a for a in out.partial if a not in inference.passed_through] for out in inference.outputs]
         # The dtype, strides and shape of the last lone result that needed nothing but wrapping, and its spec.
         self.usual: tuple[Any, Any, Any, Any] = (None, None, None, None)
 
@@ -145,11 +147,10 @@ class Results:
         return not partial.ndim or self.rule.reduction != "sum"
 
     def _partial(self, shard: Tensor, spec: Spec, term: int) -> DistTensor:
-        axes, passed_through = self.inference.outputs[term].partial, self.inference.passed_through
-        if len(axes) > len(passed_through) and shard.requires_grad:
+        if self._new_sums[term] and shard.requires_grad:
             if self.rule.reduction != "sum":
                 raise RuntimeError(f"{self.op.title}: a {self.rule.reduction} over ranks has no gradient; detach it")
-            sum_second_gradients(shard, self.grid, [axis for axis in axes if axis not in passed_through])
+            second_graph.note_term(shard, self.grid, self._new_sums[term])
         return wrap(shard, spec, PartialLink(shard, spec.layout, self._summing[term]))
 
     def _view_spec(self, index: int, term: int, shard: Tensor, was_resharded: bool) -> Spec:

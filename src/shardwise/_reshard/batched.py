@@ -31,6 +31,7 @@ class Summation:
         self.division = division(terms, goal)
         self.scattered = goal.with_partial(set(terms.partial) - goal.sharded_axes)
         self.replicas = my_peers(goal.grid, self.scattered.partial)
+        self.is_outside = goal.grid.coordinate(world.rank()) is None
         self.scatters = len(self.division.ranks) > 1
         self.participants = self.division.group, self.scattered.partial
 

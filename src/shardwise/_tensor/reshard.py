@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +11,6 @@ from torch import Tensor
 
 from shardwise import _internals
 from shardwise._comm import observer, world
-from shardwise._layout.grid import Grid
 from shardwise._layout.layout import Layout
 from shardwise._layout.strides import Order
 from shardwise._reshard.run import Route, route
@@ -43,7 +42,7 @@ class _ReshardNode(torch.autograd.Function):
         return gradient, None, None, None, None
 
 
-_reshard = _internals.native_apply(_ReshardNode)
+_reshard = _internals.lean_apply(_ReshardNode)
 
 
 def differentiable(
@@ -123,25 +122,3 @@ class Reshard:
 def plain_reshard(source: Layout, target: Layout, order: Order | None) -> Reshard:
     """The reshard after which the gradient arrives complete."""
     return Reshard(source, target, target.reduced(), order, min(source.thinnest, target.thinnest) == 0)
-
-
-def sum_second_gradients(result: Tensor, grid: Grid, axes: Sequence[int]) -> None:
-    """For a kernel's result that is one term of a sum. Its gradient needs no reshard, so it gets no node.
-
-    But that replicated gradient meets divided work in backward, so under `create_graph` its own
-    gradient comes out as a partial sum.
-    """
-    root = _internals.root_of(result)
-    if root.grad_fn is None:
-        return
-    position = root.output_nr
-
-    def mark(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...] | None:
-        gradient = gradients[position]
-        if gradient is None or not (gradient.requires_grad and torch.is_grad_enabled()):
-            return None
-        replicated = Layout(grid, gradient.shape)
-        marked = Reshard(replicated, replicated, replicated.with_partial(axes), None, True)(gradient)
-        return (*gradients[:position], marked, *gradients[position + 1 :])
-
-    root.grad_fn.register_prehook(mark)
