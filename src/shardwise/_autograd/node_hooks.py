@@ -70,7 +70,7 @@ class _Unknown(Sequence[Tensor]):
 
 def _run_hook(hook: Callable[..., Any], *groups: Sequence[Any]) -> Any:
     """A node's pre-hook gets the gradients of its outputs. Its hook gets those of its inputs first."""
-    notes = _internals.current_node().metadata
+    notes = getattr(_internals.current_node(), "metadata", {})  # compiled autograd runs hooks outside their node
     if _OUTPUTS not in notes:
         return hook(*groups)
     known = [notes.get(_INPUTS, {}), notes[_OUTPUTS]][-len(groups) :]
