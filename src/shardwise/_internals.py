@@ -60,6 +60,8 @@ efficient_attention: Any = torch.ops.aten._scaled_dot_product_efficient_attentio
 efficient_attention_backward: Any = torch.ops.aten._scaled_dot_product_efficient_attention_backward
 choose_attention: Any = torch._fused_sdp_choice
 grouped_product: Any = torch.ops.aten._grouped_mm.default
+# Before, the object for the node of a Function that is written in Python did not keep that node alive.
+NODES_ARE_OWNED = torch.__version__ >= "2.13"
 # A module's call, and the entry to the autograd engine.
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 ENGINE_ENTRY = "_engine_run_backward"

@@ -10,10 +10,9 @@ import subprocess
 import sys
 import uuid
 
-import psutil
 import pytest
 
-from jobs import PATIENCE, free_port
+from jobs import PATIENCE, free_port, sockets_of
 from jobs import start as start
 
 BACKENDS = {"static": "--node-rank {host}", "c10d": "--rdzv-conf is_host={host}"}
@@ -72,9 +71,7 @@ def test_all_hosts_share_a_hash_seed_and_have_time_to_save_when_one_is_preempted
 def test_a_signal_ends_the_wait_for_the_other_hosts(start, backend, sent):
     host = BACKENDS[backend].format(host=int(backend == "c10d"))
     job = start("", f"-n 1 --nnodes 2 --rdzv-endpoint 127.0.0.1:{free_port()} --local-addr 127.0.0.1 {host}")
-    job.wait_until(
-        lambda: list(job.folder.glob("shardwise-run-*")) and psutil.Process(job.launcher.pid).net_connections()
-    )
+    job.wait_until(lambda: list(job.folder.glob("shardwise-run-*")) and sockets_of(job.launcher.pid))
     os.kill(job.launcher.pid, sent)
     assert job.finish() == 128 + sent
     assert "Traceback" not in job.errors

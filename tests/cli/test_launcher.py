@@ -2,10 +2,10 @@
 
 import os
 
-import psutil
 import pytest
 
 import shardwise as sw
+from jobs import sockets_of
 from jobs import start as start
 from shardwise._cli import main
 
@@ -119,8 +119,7 @@ def test_two_jobs_run_at_once_on_loopback_only_with_their_tools_and_a_log_on_ran
     for job in (traced, verified):
         job.wait_until_ready()
     for job in (traced, verified):
-        processes = [psutil.Process(job.launcher.pid), *job.living()]
-        sockets = [connection for process in processes for connection in process.net_connections()]
+        sockets = sockets_of(job.launcher.pid, *(process.pid for process in job.living()))
         listening = [connection.laddr.ip for connection in sockets if connection.status == "LISTEN"]
         assert len(listening) >= 3 and set(listening) == {"127.0.0.1"}
         (job.folder / "go").touch()

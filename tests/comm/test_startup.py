@@ -79,7 +79,7 @@ def test_a_large_job_opens_no_socket_for_each_peer(start):
         for _ in range(2):
             model(x).sum().backward()
         sw.barrier()
-        say(sum(line.status == "ESTABLISHED" for line in psutil.Process().net_connections()))
+        say(sum((line.pid, line.status) == (os.getpid(), "ESTABLISHED") for line in psutil.net_connections()))
         sw.barrier()
     """
     job = start(body, "-n 12", SHARDWISE_SHARED_MEMORY="0")

@@ -9,6 +9,7 @@ import transformers
 from torch import nn
 
 import shardwise as sw
+from architectures import experts_send_more
 from compare import Traffic, same_as_one_device
 from compiling import compiled, eager_nodes
 from ranks import on_mesh
@@ -57,7 +58,8 @@ def test_tokens_travel_to_their_experts_between_compiled_parts(mesh, backend):
         if isinstance(x, sw.DistTensor):
             sw.parallelize(block, mesh, {"experts.*_proj": ["x", None, None]})
         found, _, kinds = with_gradients(block, x, block.parameters(), backend=backend)
-        assert (kinds.count("all_to_all"), kinds.count("all_gather")) == ((4, 1) if kinds else (0, 0))
+        expected = (7, 2) if experts_send_more() else (4, 1)
+        assert (kinds.count("all_to_all"), kinds.count("all_gather")) == (expected if kinds else (0, 0))
         return found
 
     same_as_one_device(mesh, program, **CLOSE)
@@ -75,6 +77,8 @@ def expert_layer(x, keys, weight, bias, ends=None):
 @pytest.mark.parametrize("ends", [None, pytest.param([3, 3, 10], marks=pytest.mark.slow)], ids=["counted", "arbitrary"])
 def test_replicated_experts_are_part_of_the_graph(mesh, backend, ends):
     importlib.import_module("transformers.integrations.moe")
+    if not hasattr(torch.ops.transformers, "grouped_mm_fallback_backward"):
+        pytest.skip("in this transformers the op's backward branches on values, which no compiler can trace")
 
     def program(put):
         x, keys = put(torch.randn(5, 4), "x", requires_grad=True), put(torch.randint(3, (5, 2)), "x")

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 import transformers
 
 import shardwise as sw
+from architectures import experts_send_more
 from compare import Traffic, assert_same, putter, same_as_one_device
 from ranks import on_cpu, on_mesh
 
@@ -151,7 +152,8 @@ def test_only_counts_are_gathered_in_an_unmodified_model(mesh, plan, trips):
         with Traffic() as traffic:
             (out := block(x)).backward(out.detach())
         if isinstance(x, sw.DistTensor):
-            assert (traffic.kinds.count("all_to_all"), traffic.kinds.count("all_gather")) == (trips, 1)
+            expected = (trips and 7, 2) if experts_send_more() else (trips, 1)
+            assert (traffic.kinds.count("all_to_all"), traffic.kinds.count("all_gather")) == expected
         with torch.inference_mode():
             return out, block(x), x.grad, [p.grad for p in block.parameters()]
 
@@ -170,7 +172,8 @@ def test_an_unmodified_model_stacks_with_tensor_parallelism_and_zero(mesh, way):
             sw.fully_shard(sw.parallelize(block, mesh, {"experts.*_proj": ["x", None, None]}), mesh, "y")
         with Traffic() as traffic:
             (out := torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)).backward(out.detach())
-        assert traffic.kinds.count("all_to_all") == (6 if isinstance(x, sw.DistTensor) else 0)
+        trips = 11 if experts_send_more() else 6
+        assert traffic.kinds.count("all_to_all") == (trips if isinstance(x, sw.DistTensor) else 0)
         return out, x.grad, [p.grad for p in block.parameters()]
 
     same_as_one_device(mesh, program, **CLOSE)

@@ -131,13 +131,13 @@ def without_a_sample(used):
     names, functions = {name for name, _ in used}, {function for _, function in used}
     names |= {"positive"} | (set() if torch.cuda.is_available() else {"cuda", "pin_memory"})  # +x is x itself
     names |= {"cholesky", "qr"} if torch.__version__ >= "2.14" else set()  # removed from torch
-    names |= {name for name in ["_upsample_lanczos2d_aa"] if not hasattr(torch.ops.aten, name)}  # not there yet
+    absent = {name for name in ["_upsample_lanczos2d_aa"] if not hasattr(torch.ops.aten, name)}  # not there yet
     return sorted(
         f"{name} ({entry.function.__name__})"
         for name, entries in table.entries.items()
         for entry in entries
         if isinstance(name, str) and entry.function.__module__.startswith(("shardwise._rules", "shardwise._ops"))
-        if entry.kind != "user" and (name not in names or entry.function not in functions)
+        if entry.kind != "user" and name not in absent and (name not in names or entry.function not in functions)
     )
 
 

@@ -1,9 +1,10 @@
 """Tiny models from transformers with random weights, and how `auto_plan` does on each.
 
-`shardwise run -n 2 tests/architectures.py [NAME ...]` prints the table in docs/auto-plan.md.
+`shardwise run -n 2 tests/support/architectures.py [NAME ...]` prints the table in docs/auto-plan.md.
 """
 
 import collections
+import importlib
 import json
 import sys
 
@@ -217,3 +218,8 @@ def main():
 
 if __name__ == "__main__":
     main()
+
+
+def experts_send_more():
+    """Whether transformers is so old that its experts send their weights and a mask too, and invert the order."""
+    return not hasattr(importlib.import_module("transformers.integrations.moe"), "_unsort")

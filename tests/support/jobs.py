@@ -174,3 +174,7 @@ def start(tmp_path):
     for job in jobs:
         job.launcher.kill()
         job.launcher.join()
+
+
+def sockets_of(*pids):
+    return [connection for connection in psutil.net_connections() if connection.pid in pids]

@@ -21,7 +21,7 @@ _OUTPUTS, _INPUTS = "shardwise_outputs", "shardwise_inputs"
 
 
 def grad_fn_of(tensor: DistTensor) -> Any:
-    """Notes the tensor's spec on the node, for the hooks that it may be about to get."""
+    # The spec is noted on the node, for the hooks that it may be about to get.
     history = tensor._history
     node: Any = history.grad_fn
     if node is not None and len(tensor._spec.layout.grid.ranks) > 1 and _INPUTS not in node.metadata:

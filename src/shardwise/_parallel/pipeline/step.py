@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -200,7 +201,10 @@ class StepRunner:
         router.report(Progress(last, last, has_failed=True))
         # The rest of this stage may be waiting for this rank in a collective. Then only its exit can end the job.
         mates = stages.grids[stages.position].ranks
-        if not isinstance(error, mailbox.PeerStopped) and not store.meet(mates, _SECONDS_FOR_A_STAGE_TO_FAIL):
+        if isinstance(error, mailbox.PeerStopped):
+            # In torch 2.11 a checkpoint that it has interrupted goes on taking saved tensors until its frame is freed.
+            traceback.clear_frames(error.__traceback__)
+        elif not store.meet(mates, _SECONDS_FOR_A_STAGE_TO_FAIL):
             raise error
 
     def _finish(self, error: BaseException | None, is_interrupted: threading.Event) -> Tensor:

@@ -26,6 +26,7 @@ class WeightGrads:
     def __init__(self) -> None:
         self._edges: list[GradientEdge] = []
         self._gradients: list[Tensor] = []
+        self._roots: list[GradientEdge] = []
         self._forks: list[tuple[Any, tuple[Tensor | None, ...], list[int]]] = []
 
     def run_first_half(self, roots: Sequence[Tensor], seeds: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
@@ -34,6 +35,7 @@ class WeightGrads:
         if any(map(_internals.runs_only_once, users)):
             torch.autograd.backward(roots, seeds)
             return
+        self._roots = [] if _internals.NODES_ARE_OWNED else edges
         on_path = _leading_to([get_gradient_edge(tensor).node for tensor in inputs], users)
         now = [(root, seed) for root, edge, seed in zip(roots, edges, seeds, strict=True) if edge.node in on_path]
         for edge, seed in zip(edges, seeds, strict=True):
