@@ -69,7 +69,9 @@ def test_fewer_tokens_than_ranks(mesh, kernel):
 def test_without_a_fused_kernel_a_bias_learns_and_second_derivatives_work(mesh):
     def program(put):
         x, bias = put(torch.randn(2, 7, 4), None, "x", requires_grad=True), torch.randn(7, 7, requires_grad=True)
-        out = F.scaled_dot_product_attention(x, x, x, bias) + F.scaled_dot_product_attention(x, x, x, is_causal=True)
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):  # torch 2.14 fuses three dims too
+            out = F.scaled_dot_product_attention(x, x, x, bias)
+            out = out + F.scaled_dot_product_attention(x, x, x, is_causal=True)
         (gradient,) = torch.autograd.grad(out.sin().sum(), x, create_graph=True)
         return out, torch.autograd.grad(gradient.square().sum(), [x, bias])
 

@@ -211,6 +211,7 @@ def _divided_samples():
     for n in (1, 2, 3):
         signal, adaptive = _floats(2, 2, *[3] * (n - 1), 6), getattr(F, f"adaptive_avg_pool{n}d")
         yield _call(adaptive, signal, 3) + _call(adaptive, signal, 1)
+        yield _call(getattr(F, f"adaptive_max_pool{n}d"), signal, 3)
         yield _call(F.interpolate, signal, scale_factor=2) + _call(F.interpolate, signal, 5, mode="nearest-exact")
     yield _call(F.interpolate, _floats(2, 2, 4, 6), (3, 4), mode="bilinear", antialias=True)
     yield _call(F.conv3d, _floats(2, 2, 3, 3, 6), _floats(2, 2, 2, 2, 3))

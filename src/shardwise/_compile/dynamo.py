@@ -81,10 +81,12 @@ def subclass_type(original: Callable[..., Any], value: Any) -> Any:
 
 
 def make_fake(original: Callable[..., Any], value: Any, *args: Any, **kwargs: Any) -> Any:
-    return original(_as_on_one_device(value) if type(value) is DistTensor else value, *args, **kwargs)
+    # Under ZeRO 2 a plain parameter has a sharded gradient, whose memory torch would ask for.
+    is_sharded = type(value) is DistTensor or (type(value) is torch.nn.Parameter and type(value.grad) is DistTensor)
+    return original(_as_on_one_device(value) if is_sharded else value, *args, **kwargs)
 
 
-def _as_on_one_device(tensor: DistTensor) -> Tensor:
+def _as_on_one_device(tensor: Tensor) -> Tensor:
     """It takes no memory."""
     with _internals.without_dispatch_modes(), torch.inference_mode(False), torch.enable_grad():
         fake = _internals.fake_empty(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise import _internals
 from shardwise._comm import observer
 from shardwise._ops.foreach import MIXED, group_of
 from shardwise._tensor.dist_tensor import DistTensor, local_of
@@ -39,7 +40,8 @@ def _update_shards(adam: Callable[..., None], columns: list[list[Tensor]], optio
 
 
 def update(adam: Callable[..., None], *columns: Any, **options: Any) -> None:
-    is_ours = not torch.compiler.is_compiling() and bool(columns) and any(type(p) is DistTensor for p in columns[0])
+    is_compiled = torch.compiler.is_compiling() or _internals.compiles_calls()
+    is_ours = not is_compiled and bool(columns) and any(type(p) is DistTensor for p in columns[0])
     if not (is_ours and all(type(column) is list for column in columns) and _need_no_reshard(columns, options)):
         return adam(*columns, **options)
     _update_shards(adam, [list(map(local_of, column)) for column in columns], options)
