@@ -83,11 +83,11 @@ def finish() -> None:
 
 
 def note_step(optimizer: object) -> None:
-    if (state := _state()).pending:
-        counts = state.counts_at_steps.setdefault(optimizer, [])
-        counts.append(state.count)
-        if len(counts) > _MOST_STEPS:
-            _take_all_but(state.count - counts.pop(0))
+    state = _state()
+    counts = state.counts_at_steps.setdefault(optimizer, [])
+    counts.append(state.count)
+    if len(counts) > _MOST_STEPS:
+        _take_all_but(state.count - counts.pop(0))
 
 
 @functools.cache
