@@ -23,6 +23,7 @@ from shardwise._parallel.pipeline.progress import Progress, passes, post_progres
 from shardwise._tensor import convert, non_member, tracing
 from shardwise._tensor.dist_tensor import DistTensor
 from shardwise._utils import callsite
+from shardwise._utils.exits import check_at_exit
 
 _MOST_BYTES = 2**20
 _SECONDS_TO_WAIT = 60.0
@@ -58,6 +59,7 @@ def read(tensor: DistTensor, what: str) -> Tensor | None:
     lane = f"value/{first}/{callsite.site(what)}"
     place = _Place(lane, number, os.path.basename(callsite.user_line()))
     reads.counts[place] += 1
+    _compare_at_exit()
     serial = number * 2**32 + reads.counts[place]
     key = f"{lane}/{serial}/{zlib.crc32(repr((layout, tensor.dtype)).encode())}"
     notice = non_member.Notice(key, first, world.world_size() - len(layout.grid.ranks), lane, serial)
@@ -104,17 +106,36 @@ def take_counts() -> Counts:
     return taken
 
 
-def compare_counts(counts: Sequence[Counts], ranks: Sequence[int]) -> None:
+def _compare(place: _Place, first: tuple[int, int], second: tuple[int, int]) -> None:
     """A rank that made only some of a stage's reads at one line, as in a loop, may have got the others' values."""
+    (other, expected), (rank, count) = first, second
+    if count != expected:
+        raise RuntimeError(
+            f"rank {other} read {expected} of a stage's values at {place.line} and rank {rank} read {count}, "
+            "so they may be mixed up; read each on all ranks, and only print on one"
+        )
+
+
+def compare_counts(counts: Sequence[Counts], ranks: Sequence[int]) -> None:
     first: dict[_Place, tuple[int, int]] = {}
     for rank, own in zip(ranks, counts, strict=True):
         for place, count in own.items():
-            other, expected = first.setdefault(place, (rank, count))
-            if count != expected:
-                raise RuntimeError(
-                    f"before this step, rank {other} read {expected} of a stage's values at {place.line} and rank "
-                    f"{rank} read {count}, so they may be mixed up; read each on all ranks, and only print on one"
-                )
+            _compare(place, first.setdefault(place, (rank, count)), (rank, count))
+
+
+def _compare_last_counts(pid: int) -> None:
+    """No step follows these reads. Whichever rank ends later finds the other's count, so that none waits."""
+    if os.getpid() != pid or hasattr(sys, "last_value") or not world.has_peers():  # forked, failed or left
+        return
+    with contextlib.suppress(store.StoreError):  # its host has ended
+        for place, count in take_counts().items():
+            own = world.rank(), count
+            _compare(place, store.first_posted(f"{store.prefix()}/reads/{place.lane}/{place.number}", own), own)
+
+
+@functools.cache
+def _compare_at_exit() -> None:
+    check_at_exit(functools.partial(_compare_last_counts, os.getpid()))
 
 
 @functools.cache
