@@ -159,8 +159,8 @@ WAYS_TO_TRAIN = {
         ("tp", "loss = ", "all_reduce among ranks 0, 1, for square"),
         ("tp", "loss.backward()", "all_reduce among ranks 0, 1, in the backward pass"),
         ("zero 1", "optimizer.step()", "all_gather among ranks 0, 1, for step"),
-        ("zero 3", "loss = ", "all_gather among ranks 0, 1, for Linear"),
-        ("zero 3", "loss.backward()", "all_gather among ranks 0, 1, in the backward pass"),
+        ("zero 3", "loss = ", "all_gather among ranks 0, 1, for Sequential.0"),
+        ("zero 3", "loss.backward()", "all_gather among ranks 0, 1, for Sequential.2"),
         ("pipeline", "pipe.step(", "a receive from rank 1, for step"),
     ],
 )
@@ -226,7 +226,8 @@ def test_ranks_that_do_not_meet(start, body, words):
         f"import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\nstart_mesh()\n{body}", "-n 2 --timeout 4"
     )
     assert job.finish() != 0
-    assert all(part in job.errors for part in [*words, job.line(body)]), job.errors
+    place, code = job.line(body).split(": ", 1)
+    assert all(part in job.errors for part in [*words, f"at {place}", code]), job.errors
 
 
 @pytest.mark.slow

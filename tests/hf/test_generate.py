@@ -92,11 +92,15 @@ def test_only_the_prompts_are_sharded_and_a_rank_has_none(mesh):
 
 @pytest.mark.slow
 @on_cuda((2,), seconds=600)
-def test_a_static_cache_on_a_gpu_compiles_the_model(mesh):
-    reference, model = pair("llama", mesh)
-    got = reply(model, prompts(), **WAYS["static"], disable_compile=False)
-    assert got.sequences.tolist() == reply(reference, prompts()).sequences.tolist()
-    assert hasattr(model, "_compiled_call")
+@pytest.mark.parametrize("dp", [None, "x"])
+def test_a_static_cache_on_a_gpu_compiles_the_model_if_asked(mesh, dp):
+    torch.compiler.reset()
+    reference, model = pair("llama", mesh, tp=None if dp else "x")
+    want = reply(reference, prompts()).sequences.tolist()
+    for config in (None, *[transformers.CompileConfig(backend="aot_eager", mode=None)] * 2):
+        got = reply(model, prompts(mesh, dp), **WAYS["static"], disable_compile=False, compile_config=config)
+        assert got.sequences.tolist() == want
+        assert hasattr(model, "_compiled_call") == (config is not None)
 
 
 @on_mesh((2, 2))

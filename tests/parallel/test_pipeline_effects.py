@@ -3,6 +3,7 @@
 import collections
 import contextvars
 import functools
+import gc
 import itertools
 import logging
 import random
@@ -17,7 +18,17 @@ from torch import nn
 
 import shardwise as sw
 from compare import assert_same
-from pipelined import CLOSE, blocks, gradients, inputs, rows_on_y, squares, step_on_one_device, tiny_llama
+from pipelined import (
+    CLOSE,
+    blocks,
+    gradients,
+    inputs,
+    language_loss,
+    rows_on_y,
+    squares,
+    step_on_one_device,
+    tiny_llama,
+)
 from ranks import on_mesh
 from shardwise._comm import observer
 from shardwise._parallel.pipeline.effects import Effects
@@ -212,3 +223,20 @@ def test_hooks_for_all_modules_see_those_of_other_stages(mesh):
         for _ in range(2):
             pipe.step(squares, inputs(2))
     assert len(seen) == 2 * 7
+
+
+@on_mesh((2,))
+@pytest.mark.parametrize("schedule", ["1f1b", "zero_bubble"])
+def test_no_activation_waits_for_the_garbage_collector(mesh, schedule):
+    """One that did would also pass for a tensor that its module keeps, and end the skipping."""
+    pipe = sw.Pipeline(tiny_llama(num_hidden_layers=2), mesh, "x", schedule=schedule)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        for _ in range(3):
+            pipe.step(language_loss, list(torch.randint(16, (2, 2, 5))))
+        gc.collect()
+        assert sum(type(found) is sw.DistTensor for found in gc.garbage) == 0
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()

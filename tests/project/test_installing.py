@@ -12,6 +12,7 @@ import zipfile
 import pytest
 import torch
 
+import shardwise as sw
 from shardwise import _supported
 
 ROOT = pathlib.Path(__file__).parents[2]
@@ -68,7 +69,7 @@ def test_the_wheel_holds_every_module_and_the_licence(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         names = set(wheel.namelist())
     modules = {path.relative_to(ROOT / "src").as_posix() for path in (ROOT / "src").rglob("*.py")}
-    assert {*modules, "shardwise/py.typed", f"shardwise-{PROJECT['version']}.dist-info/licenses/LICENSE"} <= names
+    assert {*modules, "shardwise/py.typed", f"shardwise-{sw.__version__}.dist-info/licenses/LICENSE"} <= names
 
 
 EARLIER = """

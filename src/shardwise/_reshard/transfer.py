@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from shardwise import _internals
 from shardwise._comm import observer, p2p, world
-from shardwise._internals import current_graph_task, fake_empty
 from shardwise._layout.grid import Coordinate
 from shardwise._layout.layout import Layout
 from shardwise._layout.strides import Order, dense_strides
@@ -66,13 +66,13 @@ def _supplier(source: Layout, target: Layout, receiver: int) -> Coordinate:
 def absent_shard(layout: Layout, like: Tensor, order: Order | None = None) -> Tensor:
     """What a rank outside the mesh holds in place of a shard."""
     shape = layout.local_shape(my_coordinate(layout.grid))
-    return fake_empty(shape, dense_strides(shape, order), like.dtype, like.device)
+    return _internals.fake_empty(shape, dense_strides(shape, order), like.dtype, like.device)
 
 
 def next_serial(shard: Tensor, source: Layout, target: Layout) -> int:
     """The number under which a shard and later its gradient travel, so that ranks cannot pair up the wrong two."""
     # Ranks may recompute different parts of a checkpoint, so transfers in backward cannot be counted.
-    if not (shard.requires_grad and torch.is_grad_enabled()) or current_graph_task() >= 0:
+    if not (shard.requires_grad and torch.is_grad_enabled()) or _internals.current_graph_task() >= 0:
         return p2p.UNNUMBERED
     _serials()[source.grid.ranks, target.grid.ranks] += 1
     return _serials()[source.grid.ranks, target.grid.ranks]

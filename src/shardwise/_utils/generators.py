@@ -10,13 +10,15 @@ from typing import Any
 import numpy
 import torch
 
+from shardwise import _internals
+
 States = dict[str, Any]
 # shardwise keeps torch's generators equal on all ranks. These are the program's own affair.
 UNMANAGED = ("python", "numpy")
 
 
 def state_of(generator: torch.Generator) -> bytes:
-    return generator.get_state().numpy().tobytes()
+    return _internals.generator_bytes(generator)
 
 
 def set_state(generator: torch.Generator, state: bytes) -> None:

@@ -73,8 +73,7 @@ class _Search:
             enter(module.register_forward_pre_hook(self._without_wrappers))
         enter(caches.replaced(model, "_get_stopping_criteria", self._stopping_criteria))
         if hasattr(model, "_valid_auto_compile_criteria"):
-            # On a GPU a static cache turns torch.compile on, with CUDA graphs, which cannot hold our collectives.
-            enter(caches.replaced(model, "_valid_auto_compile_criteria", lambda *_, **__: False))
+            enter(caches.replaced(model, "_valid_auto_compile_criteria", _compiles_if_asked))
 
     def _compare_ranks(self, arguments: Sequence[Any]) -> None:
         """Compare prompts and generators. From different tokens, ranks would give nonsense and stop apart."""
@@ -136,6 +135,11 @@ class _Search:
         voting = _voting(criteria.__class__)(criteria)
         voting.ranks = self._grid.ranks
         return voting
+
+
+def _compiles_if_asked(stock: Callable[..., bool], model_kwargs: Any, generation_config: Any) -> bool:
+    """On a GPU a static cache alone turns on CUDA graphs, which have never run with our collectives."""
+    return generation_config.compile_config is not None and stock(model_kwargs, generation_config)
 
 
 def _has_only_plain_weights(module: nn.Module) -> bool:

@@ -148,8 +148,9 @@ class Effects:
                 self._note(frame.f_code, frame.f_globals)
             if outer is None:
                 return None
+            own = sys.gettrace()  # not by its name: that cycle would keep the call's tensors alive
             local = outer(frame, event, argument)
-            sys.settrace(on_call)  # coverage puts itself back
+            sys.settrace(own)  # coverage puts itself back
             return local
 
         _internals.run_eagerly(on_call)

@@ -95,23 +95,23 @@ class StagedForward:
     @unwatched
     def _brought(self, router: Router, stage: int, args: Any, kwargs: Any, arrivals: list[Any]) -> tuple[Any, Any]:
         """Lists and dicts are left alone, as the module may add to them. Ops fetch what they hold."""
-
-        def brought(value: Any) -> Any:
-            if type(value) is tuple:
-                return tuple(map(brought, value))
-            holder = self.stages.holder_of(value)
-            if holder is not None and holder > stage:
-                self._warn_of_late_input(holder)
-            if holder is None or holder >= stage:
-                return value
-            with scopes.inside("Pipeline"):
-                copy = router.resharded(value, stage)
-            arrivals.append((value, copy, stamp_of(copy._local)))
-            return copy
-
-        found = brought(args), {key: brought(value) for key, value in kwargs.items()}
+        bring = functools.partial(self._bring, router, stage, arrivals)
+        found = bring(args), {key: bring(value) for key, value in kwargs.items()}
         router.reach(stage)
         return found
+
+    def _bring(self, router: Router, stage: int, arrivals: list[Any], value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(self._bring(router, stage, arrivals, part) for part in value)
+        holder = self.stages.holder_of(value)
+        if holder is not None and holder > stage:
+            self._warn_of_late_input(holder)
+        if holder is None or holder >= stage:
+            return value
+        with scopes.inside("Pipeline"):
+            copy = router.resharded(value, stage)
+        arrivals.append((value, copy, stamp_of(copy._local)))
+        return copy
 
     def _run(self, stage: int, /, *args: Any, **kwargs: Any) -> Any:
         outer, _Inside.stage = _Inside.stage, stage

@@ -50,7 +50,8 @@ def faked(kernels: Kernels) -> Iterator[None]:
         # These make tensors that must lie where another truly does, or compare devices.
         patched(_internals, "make_wrapper", device.make_wrapper),
         patched(dist_tensor, "_make_wrapper", device.make_wrapper),
-        patched(_internals, "fake_empty", _unseen(_internals.fake_empty)),
+        # What stands for another rank's shard takes no memory.
+        patched(_internals, "fake_empty", scopes.inside(PLANNING)(_unseen(_internals.fake_empty))),
         _internals.checkpoints_compare_with(_unseen),
         kernels,
         device,
