@@ -86,9 +86,8 @@ def generator_bytes(generator: torch.Generator, most: int = sys.maxsize) -> byte
 def twister_of(generator: torch.Generator) -> tuple[Any, int]:
     """A CPU generator's block of 624 words, as an array, and how many of them it has used."""
     state = generator_bytes(generator)
-    return numpy.frombuffer(state, numpy.uint64, 624, 24).astype(numpy.uint32), 625 - struct.unpack_from("i", state, 8)[
-        0
-    ]
+    (left,) = struct.unpack_from("i", state, 8)
+    return numpy.frombuffer(state, numpy.uint64, 624, 24).astype(numpy.uint32), 625 - left
 
 
 def set_twister(generator: torch.Generator, block: Any, used: int) -> None:

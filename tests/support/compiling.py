@@ -5,7 +5,9 @@ import logging
 
 import torch
 
-from shardwise._dispatch import dispatch
+from shardwise._comm import world
+from shardwise._dispatch import dispatch, unrolled
+from shardwise._utils.patching import patched
 
 
 def compiled(function, **options):
@@ -43,11 +45,9 @@ def ops_dispatched_by(run):
         titles.append(op.title)
         return original(op, *args, **kwargs)
 
-    dispatch.run_op = counted
-    try:
+    world.current.plans.clear()  # unrolled code would go past the count
+    with patched(dispatch, "run_op", counted), patched(unrolled, "admit", lambda *_: None):
         run()
-    finally:
-        dispatch.run_op = original
     return titles
 
 

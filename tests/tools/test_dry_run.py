@@ -111,12 +111,12 @@ def slow(*values):
         ("tp dp zero1", 4),
         ("tp dp zero2 clip", 4),
         ("tp dp zero3 clip", 64),
+        ("pp dp", 64),
         *(slow(f"dp zero{stage}", 128) for stage in "123"),
         slow("tp dp zero3 bf16 checkpoint", 32),
         slow("tp dp autocast checkpoint scaler", 16),
         slow("tp dp accumulate fused", 32),
         slow("sp dp", 64),
-        slow("pp dp", 64),
         slow("pp dp zero3", 64),
     ],
 )
