@@ -180,7 +180,9 @@ def replace_metadata(wrapper: Tensor, like: Tensor) -> None:
 
 @functools.cache
 def _fake_mode() -> FakeTensorMode:
-    return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+    mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+    vars(mode)["__deepcopy__"] = lambda _: mode  # a tensor's copy in a mode of its own could meet no other
+    return mode
 
 
 def fake_empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:

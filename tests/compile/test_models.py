@@ -134,6 +134,9 @@ def test_a_compiled_optimizer_step(mesh):
     assert_same(results[1], results[0])
     assert not lines
     model(rows(x, mesh)).sum().backward()
+    with torch.profiler.profile() as profile:
+        optimizer.step()
+    assert any("Torch-Compiled Region" in event.name for event in profile.events())
     assert not [op for op in ops_dispatched_by(optimizer.step) if "lerp" in op or "addcdiv" in op]
 
 

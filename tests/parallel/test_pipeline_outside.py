@@ -141,3 +141,21 @@ def test_a_lone_read_ends_though_the_stage_waits_out_of_sight(mesh, monkeypatch)
         with pytest.raises(RuntimeError, match="within 0.2 s") if is_alone and sw.rank() else contextlib.nullcontext():
             assert (is_alone and not sw.rank()) or read(0.2 if is_alone else 60)
         torch.distributed.barrier()
+
+
+@on_mesh((2,), (2, 2))
+def test_training_rolls_back_to_a_deep_copy_of_its_state(mesh):
+    def program(model, step):
+        optimizer, losses = torch.optim.Adam(model.parameters(), 0.01), []
+        for number in range(5):
+            losses.append(step())
+            optimizer.step()
+            optimizer.zero_grad()
+            if number == 0:
+                best = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+            if number == 2:
+                model.load_state_dict(best[0])
+                optimizer.load_state_dict(best[1])
+        return losses
+
+    on_both(mesh, blocks(2), program)
