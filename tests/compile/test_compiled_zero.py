@@ -1,5 +1,6 @@
 """ZeRO and data parallel buckets under torch.compile."""
 
+import contextlib
 import weakref
 
 import pytest
@@ -224,5 +225,25 @@ def test_a_weight_that_compiled_layers_and_eager_code_share(mesh, stage):
             return model(x) + model.blocks[1].up(x).square().mean()
 
         return *train(optimizer, loss), *model.parameters()
+
+    assert_same(run(mesh), run(None), rtol=1e-3, atol=1e-4)
+
+
+@on_mesh((2,), seconds=300)
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+@pytest.mark.parametrize("is_quiet", [False, True])
+def test_compiling_again_while_gradients_accumulate(mesh, stage, is_quiet):
+    def run(mesh):
+        model, x = mlp(1), torch.linspace(-1, 1, 30).view(5, 6).sin()
+        optimizer = with_zero(model, mesh, stage)
+        forward = (lambda x: model(x).square().mean()) if mesh is None else compiled(lambda x: model(x).square().mean())
+        with sw.no_sync() if is_quiet else contextlib.nullcontext():
+            for batch in (rows(x, mesh), rows(x[:3], mesh), x):
+                forward(batch).backward()
+            with torch.no_grad():
+                loss = forward(x)
+        forward(rows(x, mesh)).backward()
+        optimizer.step()
+        return [loss, *model.parameters()]
 
     assert_same(run(mesh), run(None), rtol=1e-3, atol=1e-4)

@@ -80,9 +80,13 @@ def subclass_type(original: Callable[..., Any], value: Any) -> Any:
     return None if type(value) is DistTensor else original(value)
 
 
+def _has_sharded_gradient(value: Any) -> bool:
+    """Under ZeRO 2 a plain parameter has one, whose memory torch would ask for."""
+    return type(value) is torch.nn.Parameter and type(value.grad) is DistTensor
+
+
 def make_fake(original: Callable[..., Any], value: Any, *args: Any, **kwargs: Any) -> Any:
-    # Under ZeRO 2 a plain parameter has a sharded gradient, whose memory torch would ask for.
-    is_sharded = type(value) is DistTensor or (type(value) is torch.nn.Parameter and type(value.grad) is DistTensor)
+    is_sharded = type(value) is DistTensor or _has_sharded_gradient(value)
     return original(_as_on_one_device(value) if is_sharded else value, *args, **kwargs)
 
 
@@ -201,6 +205,6 @@ def guard_no_hooks(_original: Callable[..., Any], builder: Any, guard: Any) -> N
 
 
 def call_backend(original: Callable[..., Any], output: Any, module: GraphModule, examples: list[Any]) -> Any:
-    if not getattr(output, "shardwise_is_distributed", False):
+    if not (getattr(output, "shardwise_is_distributed", False) or any(map(_has_sharded_gradient, examples))):
         return original(output, module, examples)
     return segments.Graph(module, output.compiler_fn).__call__
