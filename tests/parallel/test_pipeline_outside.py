@@ -159,3 +159,22 @@ def test_training_rolls_back_to_a_deep_copy_of_its_state(mesh):
         return losses
 
     on_both(mesh, blocks(2), program)
+
+
+@on_mesh((2, 2))
+def test_gradients_that_zero_2_shards_mix_between_stages(mesh):
+    def program(model, step):
+        optimizer, parameters, found = torch.optim.SGD(model.parameters(), 0.1), list(model.parameters()), []
+        if isinstance(parameters[0], sw.DistTensor):
+            sw.shard_optimizer(optimizer, mesh, "y", stage=2)
+        for _ in range(2):
+            step()
+            found.append(torch.cat([parameter.grad.flatten() for parameter in parameters]))
+            parts = found[-1].clamp(max=found[-1].median()).split([parameter.numel() for parameter in parameters])
+            for parameter, part in zip(parameters, parts):
+                parameter.grad.copy_(part.view_as(parameter))
+            optimizer.step()
+            optimizer.zero_grad()
+        return found
+
+    on_both(mesh, blocks(2), program)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shardwise import _internals
+from shardwise._autograd import sharded_grad
 from shardwise._comm import collectives
 from shardwise._layout.layout import Layout
 from shardwise._layout.strides import Order, dense_strides
@@ -61,3 +62,5 @@ def show_gradients(parameters: Iterable[Tensor]) -> None:
         shard = local_of(parameter)
         if isinstance(parameter, DistTensor) and not collectives.has_values(shard) and shard.grad is None:
             shard.grad = _internals.fake_empty(shard.shape, shard.stride(), shard.dtype, shard.device)
+            if (sharder := sharded_grad.sharder_of(shard)) is not None:
+                sharder(shard)  # so that all ranks know it in one layout
