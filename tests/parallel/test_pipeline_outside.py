@@ -174,7 +174,8 @@ def test_gradients_that_zero_2_shards_mix_between_stages(mesh):
             for parameter, part in zip(parameters, parts):
                 parameter.grad.copy_(part.view_as(parameter))
             optimizer.step()
-            optimizer.zero_grad()
+            for parameter in parameters:
+                parameter.grad = torch.ones_like(parameter)
         return found
 
     on_both(mesh, blocks(2), program)

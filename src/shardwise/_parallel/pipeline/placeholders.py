@@ -62,5 +62,5 @@ def show_gradients(parameters: Iterable[Tensor]) -> None:
         shard = local_of(parameter)
         if isinstance(parameter, DistTensor) and not collectives.has_values(shard) and shard.grad is None:
             shard.grad = _internals.fake_empty(shard.shape, shard.stride(), shard.dtype, shard.device)
-            if (sharder := sharded_grad.sharder_of(shard)) is not None:
-                sharder(shard)  # so that all ranks know it in one layout
+        if (sharder := sharded_grad.sharder_of(shard)) is not None:
+            sharder(shard)  # also one that the user assigned, so that all ranks know it in one layout
