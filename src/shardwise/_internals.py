@@ -195,6 +195,13 @@ def fake_alias(meta: Tensor, device: torch.device) -> Tensor:
     return meta if device.type == "meta" else FakeTensor(_fake_mode(), meta, device)
 
 
+def set_data(shard: Tensor, source: Tensor) -> None:
+    """`shard.data = source`, which would leave a tensor without values on its old device."""
+    TensorBase.data.__set__(shard, source)
+    if isinstance(shard, FakeTensor):
+        shard.fake_device = source.device
+
+
 @contextlib.contextmanager
 def composites_opened() -> Iterator[None]:
     """Under `inference_mode`: ops such as `einsum` run their parts as elsewhere, before a subclass is handed them."""

@@ -91,3 +91,29 @@ def test_a_steady_step_waits_for_the_device_only_to_offload(mesh, stage, offload
     with standin().host_syncs() as syncs:
         train(optimizer, lambda: model(x).square().mean(), steps=1)
     assert sum(syncs.values()) == offload, syncs
+
+
+@on_cuda((2, 2))
+@pytest.mark.parametrize("is_sharded_first", [True, False])
+def test_a_pipelines_offloaded_weights_lie_on_the_host_for_all_ranks(mesh, is_sharded_first):
+    def run(mesh):
+        model, x = mlp(2), torch.randn(4, 6)
+        if mesh and is_sharded_first:
+            sw.fully_shard(model, mesh, "x", offload=True)
+        pipe = mesh and sw.Pipeline(model, mesh, "y")
+        if mesh and not is_sharded_first:
+            sw.fully_shard(model, mesh, "x", offload=True)
+        assert all(p.is_cpu == bool(mesh) for p in model.parameters())
+        optimizer, weights = optim.SGD(model.parameters(), 0.1), model.state_dict()
+        for _ in range(3):
+            optimizer.zero_grad(set_to_none=False)
+            pipe.step(lambda model, x: model(x).square().mean(), [rows(x, mesh)]) if pipe else model(
+                x
+            ).square().mean().backward()
+            optimizer.step()
+        joined = [
+            torch.cat([t.flatten() for t in each]) for each in (weights.values(), [p.grad for p in model.parameters()])
+        ]
+        return [each.cuda() for each in joined]
+
+    assert_same(run(mesh), run(None), rtol=1e-3)

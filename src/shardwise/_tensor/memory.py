@@ -40,7 +40,7 @@ def use_memory_of(tensor: DistTensor, source: DistTensor) -> None:
     reshards_gradient = shard.is_leaf and before.shape == after.shape and before.reduced() is not after.reduced()
     gradient = tensor.grad if reshards_gradient else None
     if type(shard) is type(source._local) and shard.is_meta == source._local.is_meta:
-        shard.data = source._local
+        _internals.set_data(shard, source._local)
     else:
         shard = source._local.detach().requires_grad_(shard.requires_grad)
     tensor._become(wrap(shard, source._spec, source._link))

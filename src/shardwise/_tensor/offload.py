@@ -15,8 +15,13 @@ def _is_hollow(shard: Tensor) -> bool:
     return not isinstance(shard, FakeTensor) and shard.untyped_storage().device.type == "meta"
 
 
+def was_offloaded(shard: Tensor) -> bool:
+    """Whether `to_host` made it."""
+    return getattr(shard.untyped_storage(), "shardwise_on_host", False)
+
+
 def is_on_host(shard: Tensor) -> bool:
-    return getattr(shard.untyped_storage(), "shardwise_on_host", False) if _is_hollow(shard) else shard.is_cpu
+    return was_offloaded(shard) if _is_hollow(shard) else shard.is_cpu
 
 
 def to_host(shard: Tensor) -> Tensor:

@@ -11,8 +11,9 @@ from shardwise._layout.grid import Grid
 from shardwise._layout.layout import Layout
 from shardwise._layout.strides import dense_strides, order_of
 from shardwise._parallel.pipeline.stages import Stages
+from shardwise._parallel.zero.layouts import offload_parameter
 from shardwise._reshard.run import in_order, my_coordinate
-from shardwise._tensor import memory, sub_mesh
+from shardwise._tensor import memory, offload, sub_mesh
 from shardwise._tensor.create import allocate_shard
 from shardwise._tensor.dist_tensor import DistTensor, local_of, wrap
 from shardwise._tensor.links import ensure_reduced
@@ -53,7 +54,7 @@ def check_placeable(tensor: Tensor, name: str) -> None:
 
 def place(tensor: Tensor, layout: Layout, parent: Grid) -> None:
     """The tensor stays the same object, with the first rank's values. Other stages free its memory."""
-    gradient = tensor.grad if tensor.is_leaf else None
+    gradient, was_offloaded = tensor.grad if tensor.is_leaf else None, offload.was_offloaded(local_of(tensor))
     placed = _from_first_rank(tensor, layout, parent).requires_grad_(tensor.requires_grad)
     placed_gradient = None if gradient is None else _from_first_rank(gradient, layout, parent)
     if isinstance(tensor, DistTensor):
@@ -64,6 +65,8 @@ def place(tensor: Tensor, layout: Layout, parent: Grid) -> None:
             vars(placed).update(_is_param=True)
         torch.utils.swap_tensors(tensor, placed)
     tensor.grad = placed_gradient
+    if was_offloaded and isinstance(tensor, DistTensor):
+        offload_parameter(tensor)  # one at a time, as a stage may not fit on its GPU
 
 
 def _from_first_rank(tensor: Tensor, layout: Layout, parent: Grid) -> DistTensor:

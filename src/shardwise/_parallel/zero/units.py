@@ -141,7 +141,7 @@ class Gather:
                 if not share.values.is_inference():
                     # With the shard's version counter, so that torch's own check fires if the shard changes.
                     gathered, values = values, share.values
-                    _internals.TensorBase.data.__set__(values, gathered)
+                    _internals.set_data(values, gathered)
                 self._values[key := id(parameter)] = values
                 storage: Any = values.untyped_storage()
                 storage.shardwise_origin = Origin(
