@@ -10,6 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 
 import shardwise as sw
+from jobs import wait_until
 from ranks import on_mesh
 from shardwise._comm.observer import Observer
 from small_model import PLAN_V1, SmallModel
@@ -142,10 +143,16 @@ def test_a_meta_model_is_sharded_without_communication(mesh):
 def test_each_full_weight_is_freed_before_the_next_is_sent(mesh):
     model = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(3)))
     storages = [StorageWeakRef(weight.untyped_storage()) for weight in model.parameters()]
-    with Watch(lambda event: (event.kind, sum(storage.expired() for storage in storages))) as watch:
+
+    def freed_so_far(event):
+        sent = [kind for kind, _ in watch.seen].count("broadcast")
+        wait_until(lambda: all(s.expired() for s in storages[:sent]))  # gloo's thread lets go just after the wait
+        return event.kind, sum(storage.expired() for storage in storages)
+
+    with Watch(freed_so_far) as watch:
         sw.parallelize(model, mesh, {"*": {"column": "x"}})
     assert [freed for kind, freed in watch.seen if kind == "broadcast"] == [0, 1, 2]
-    assert all(storage.expired() for storage in storages)
+    wait_until(storages[-1].expired)
 
 
 @on_mesh((2,))
