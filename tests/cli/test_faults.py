@@ -227,7 +227,9 @@ def test_ranks_that_do_not_meet(start, body, words):
     )
     assert job.finish() != 0
     place, code = job.line(body).split(": ", 1)
-    assert all(part in job.errors for part in [*words, f"at {place}", code]), job.errors
+    # A disagreement names each side's line, and its traceback has the code.
+    where = [f"at {place}\n", code] if "different collectives" in job.errors else [job.line(body)]
+    assert all(part in job.errors for part in [*words, *where]), job.errors
 
 
 @pytest.mark.slow

@@ -153,6 +153,7 @@ def test_each_full_weight_is_freed_before_the_next_is_sent(mesh):
         sw.parallelize(model, mesh, {"*": {"column": "x"}})
     assert [freed for kind, freed in watch.seen if kind == "broadcast"] == [0, 1, 2]
     wait_until(storages[-1].expired)
+    assert all(storage.expired() for storage in storages)
 
 
 @on_mesh((2,))

@@ -25,8 +25,11 @@ def test_a_lone_read_raises_and_slow_ranks_do_not(start, read):
     assert job.lines == ["met", "met"] and "wait for each other" in job.errors
 
 
-@pytest.mark.parametrize(("wanted", "status"), [(("weight", "bias"), 0), ((), 0), (("bias",), 1)])
-def test_reading_only_some_values_after_the_last_step_fails_the_job(start, wanted, status):
+@pytest.mark.parametrize(
+    ("wanted", "ending", "status"),
+    [(("weight", "bias"), "", 0), ((), "", 0), (("bias",), "", 1), (("bias",), "sys.exit(0)", 1)],
+)
+def test_reading_only_some_values_after_the_last_step_fails_the_job(start, wanted, ending, status):
     body = f"""
         start_mesh()
         model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
@@ -34,6 +37,7 @@ def test_reading_only_some_values_after_the_last_step_fails_the_job(start, wante
         for name, parameter in model[0].named_parameters():
             if pipe.stage == 0 or name in {wanted}:
                 parameter.sum().item()
+        {ending}
     """
     job = start(body)
     assert (job.finish(), "may be mixed up" in job.errors) == (status, bool(status)), job.errors

@@ -8,7 +8,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import sys
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -17,7 +16,7 @@ from shardwise._comm import lanes, lineage, samples, verdicts, world
 from shardwise._comm.lanes import Lane
 from shardwise._comm.transport import FACTS, HEADER
 from shardwise._utils import callsite
-from shardwise._utils.exits import check_at_exit
+from shardwise._utils.exits import check_at_exit, has_failed
 from shardwise._utils.worker import Worker
 
 # The host waits only if it is this far ahead of the GPU, which then has work for a long while.
@@ -95,7 +94,7 @@ def _finish_at_exit() -> None:
     """A script may end after a plain result, such as a pipeline's loss. A rank that has failed leaves at once."""
 
     def finish_soon() -> None:
-        if not hasattr(sys, "last_value"):  # Python leaves an unhandled exception there
+        if not has_failed():
             with contextlib.suppress(TimeoutError):
                 _take_all_but(0, _SECONDS_TO_WAIT_AT_EXIT)
 

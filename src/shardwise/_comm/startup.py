@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise._comm import c10d, settings
+from shardwise._utils.exits import has_failed
 
 _WITH_NCCL = "cpu:gloo,cuda:nccl"
 _TIME_TO_LEAVE_TOGETHER = timedelta(seconds=2)
@@ -72,7 +73,7 @@ def end_groups() -> None:
     """NCCL's orderly end waits for all ranks, so it is only for ranks that are all ending, and none with an error."""
     is_orderly = "nccl" not in str(dist.get_backend())
     with contextlib.suppress(dist.DistError):
-        if not is_orderly and getattr(sys, "last_value", None) is None:  # Python leaves an unhandled exception there
+        if not is_orderly and not has_failed():
             _meet(dist.PrefixStore("leaving", c10d.default_store()), dist.get_world_size(), _TIME_TO_LEAVE_TOGETHER)
             is_orderly = True
     if is_orderly:

@@ -4,8 +4,14 @@ from __future__ import annotations
 
 import atexit
 import ctypes
+import sys
 import traceback
 from collections.abc import Callable
+
+
+def has_failed() -> bool:
+    """Whether the process is ending on an unhandled exception, which Python and the launcher leave there."""
+    return getattr(sys, "last_value", None) is not None
 
 
 def check_at_exit(check: Callable[[], None]) -> None:

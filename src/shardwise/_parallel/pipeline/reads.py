@@ -23,7 +23,7 @@ from shardwise._parallel.pipeline.progress import Progress, passes, post_progres
 from shardwise._tensor import convert, non_member, tracing
 from shardwise._tensor.dist_tensor import DistTensor
 from shardwise._utils import callsite
-from shardwise._utils.exits import check_at_exit
+from shardwise._utils.exits import check_at_exit, has_failed
 
 _MOST_BYTES = 2**20
 _SECONDS_TO_WAIT = 60.0
@@ -125,7 +125,7 @@ def compare_counts(counts: Sequence[Counts], ranks: Sequence[int]) -> None:
 
 def _compare_last_counts(pid: int) -> None:
     """No step follows these reads. Whichever rank ends later finds the other's count, so that none waits."""
-    if os.getpid() != pid or hasattr(sys, "last_value") or not world.has_peers():  # forked, failed or left
+    if os.getpid() != pid or has_failed() or not world.has_peers():  # forked, failed or left
         return
     with contextlib.suppress(store.StoreError):  # its host has ended
         for place, count in take_counts().items():
